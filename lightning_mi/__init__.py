@@ -1,0 +1,1 @@
+"""The information plane of any PyTorch Lightning model."""

@@ -1,0 +1,1 @@
+"""Information in discrete data."""
