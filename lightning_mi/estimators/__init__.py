@@ -1,0 +1,31 @@
+"""Estimators of I(X;T) and I(T;Y) from a layer's activations."""
+
+from lightning_mi.estimators.binning import BinningEstimator
+from lightning_mi.estimators.catalogue import default_estimators
+from lightning_mi.estimators.checks import check_estimator
+from lightning_mi.estimators.conditional import ConditionalEstimator
+from lightning_mi.estimators.dbscan import DBSCANEstimator
+from lightning_mi.estimators.decoder import DecoderEstimator
+from lightning_mi.estimators.kernel import KernelEstimator
+from lightning_mi.estimators.layer import Layer
+from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
+from lightning_mi.estimators.measuring import measure
+from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
+from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.sweep import DBSCANSweepEstimator
+
+__all__ = [
+    "BinningEstimator",
+    "ConditionalEstimator",
+    "DBSCANEstimator",
+    "DBSCANSweepEstimator",
+    "DecoderEstimator",
+    "Estimator",
+    "KernelEstimator",
+    "Layer",
+    "MatrixEntropyEstimator",
+    "NoisyChannelEstimator",
+    "check_estimator",
+    "default_estimators",
+    "measure",
+]

@@ -1,0 +1,82 @@
+"""Sets of estimators: the default one, checking one, and storing one as plain data."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lightning_mi.estimators.binning import BinningEstimator
+from lightning_mi.estimators.conditional import ConditionalEstimator
+from lightning_mi.estimators.dbscan import DBSCANEstimator
+from lightning_mi.estimators.decoder import DecoderEstimator
+from lightning_mi.estimators.kernel import KernelEstimator
+from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
+from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
+from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.sweep import DBSCANSweepEstimator
+
+_DEFAULT = (DBSCANEstimator, DBSCANSweepEstimator, BinningEstimator, KernelEstimator, DecoderEstimator)
+_BUILT_IN: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (*_DEFAULT, ConditionalEstimator, MatrixEntropyEstimator, NoisyChannelEstimator)
+}
+# The History files a layer's scale, weights and gradients under these.
+_RESERVED = ("layer", "weights", "gradient")
+
+
+def default_estimators() -> list[Estimator]:
+    """The five defaults, as a list to add to.
+
+    >>> [estimator.name for estimator in default_estimators()]
+    ['dbscan', 'dbscan_sweep', 'binning', 'kernel', 'decoder']
+    """
+    return [kind() for kind in _DEFAULT]
+
+
+def resolve(estimators: Estimator | Iterable[Estimator] | None) -> list[Estimator]:
+    """A checked list from None, one estimator or several."""
+    if estimators is None:
+        return default_estimators()
+    several = isinstance(estimators, Iterable) and not isinstance(estimators, str)
+    chosen: list[Any] = list(estimators) if several else [estimators]  # type: ignore[arg-type]
+    if not chosen:
+        raise ValueError("estimators is empty. Give at least one, or None for the defaults.")
+    names: set[str] = set()
+    for estimator in chosen:
+        name = getattr(estimator, "name", None)
+        if isinstance(estimator, type) or not hasattr(estimator, "estimate") or not isinstance(name, str):
+            raise TypeError(
+                f"{estimator!r} is not an estimator. Give an instance with a name and an estimate(layer) "
+                "method, such as DBSCANEstimator()."
+            )
+        if name in names:
+            raise ValueError(f"Two estimators are named {name!r}. Give each its own name=.")
+        if name in _RESERVED or not name or "/" in name:
+            raise ValueError(
+                f"{name!r} cannot name an estimator. Choose a name without '/', not in {_RESERVED}."
+            )
+        names.add(name)
+    return chosen
+
+
+def describe(estimator: Estimator) -> dict[str, Any]:
+    """An estimator as JSON data: its class, its name and, if it is one of ours, its arguments."""
+    kind = type(estimator)
+    if kind not in _BUILT_IN.values():
+        return {"class": f"{kind.__module__}.{kind.__qualname__}", "name": estimator.name}
+    description = {"class": kind.__name__}
+    for field in dataclasses.fields(estimator):  # type: ignore[arg-type]
+        value = getattr(estimator, field.name)
+        value = list(value) if isinstance(value, tuple) else value
+        description[field.name] = describe(value) if field.name == "base" else value
+    return description
+
+
+def rebuild(description: Mapping[str, Any]) -> Estimator:
+    """The inverse of `describe`, for our own estimators. Nothing that a file names is ever imported."""
+    arguments = dict(description)
+    kind = arguments.pop("class")
+    if kind not in _BUILT_IN:
+        raise ValueError(f"{kind} is not part of lightning_mi. Pass an instance of it in estimators=.")
+    if "base" in arguments:
+        arguments["base"] = rebuild(arguments["base"])
+    return _BUILT_IN[kind](**arguments)

@@ -1,0 +1,119 @@
+"""What an estimator is given: one layer's activations, the labels, and their shared geometry."""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_mi.estimators.labels import label_codes
+from lightning_mi.geometry import Geometry
+
+MAX_SAMPLES = 200_000
+_LARGEST = 1e150
+
+
+class Layer:
+    """One layer at one moment.
+
+    Args:
+        t: (n, d) activations as an array or tensor. (n,) is one unit, and further axes are flattened.
+        y: n labels, or None.
+        second_pass: The activations from another pass of the same inputs, if the layer is random.
+        device: The GPU for the heavy work; by default the one that `t` is on, if any.
+
+    Attributes:
+        t: (n, d) finite float32 or float64 activations on the host; read-only.
+        y: (n,) classes numbered from 0, or None.
+        second_pass: Like `t`, or None if the layer is not random.
+    """
+
+    def __init__(
+        self, t: Any, y: Any = None, *, second_pass: Any = None, device: torch.device | None = None
+    ) -> None:
+        if device is None and isinstance(t, torch.Tensor) and t.is_cuda:
+            device = t.device
+        self.device = device
+        self.t = _as_rows(t)
+        self.y = None if y is None else label_codes(y, len(self.t))
+        self.second_pass = None if second_pass is None else _as_rows(second_pass)
+        if self.second_pass is not None and self.second_pass.shape != self.t.shape:
+            raise ValueError(
+                f"second_pass has shape {self.second_pass.shape} and t has {self.t.shape}. "
+                "Pass the same inputs twice, in the same order."
+            )
+        self._whole: Layer | None = None
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """Distances, tree, neighbours and scale, shared by all estimators."""
+        return Geometry(self.t, self.device)
+
+    @property
+    def whole(self) -> "Layer":
+        """The layer that sets scales and ranges: this one, or the one of which it is a single class."""
+        return self._whole or self
+
+    def classes(self) -> Iterator["Layer"]:
+        """Each class's rows as a layer without labels, whose `whole` is this one."""
+        if self.y is not None:
+            for rows in np.split(np.argsort(self.y, kind="stable"), np.cumsum(np.bincount(self.y))[:-1]):
+                part = self.subset(rows)
+                part.y, part._whole = None, self
+                yield part
+
+    def subset(self, rows: np.ndarray) -> "Layer":
+        """Some of the rows, as a layer of their own."""
+        part = self.on(self.device)
+        part.t = _frozen(self.t[rows])
+        part.y = None if self.y is None else np.unique(self.y[rows], return_inverse=True)[1]
+        part.second_pass = None if self.second_pass is None else _frozen(self.second_pass[rows])
+        return part
+
+    def on(self, device: torch.device | None) -> "Layer":
+        """The same layer, with its geometry still to be computed, on a GPU or on the host."""
+        moved = copy.copy(self)
+        moved.device = device
+        vars(moved).pop("geometry", None)
+        return moved
+
+    def canonical_order(self) -> np.ndarray:
+        """The rows sorted by value and then label: an order that shuffling them does not change."""
+        return np.lexsort([*([] if self.y is None else [self.y]), self.geometry.inverse])
+
+
+def _as_rows(values: Any) -> np.ndarray:
+    shape = tuple(values.shape) if hasattr(values, "shape") else np.shape(values)
+    if not shape or shape[0] < 2 or 0 in shape:
+        raise ValueError(f"Activations of shape {shape} are too few: give at least 2 samples of 1 unit.")
+    if shape[0] > MAX_SAMPLES:
+        raise ValueError(
+            f"{shape[0]:,} samples are over the limit of {MAX_SAMPLES:,}, since time grows as n². "
+            "Measure a random subset."
+        )
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"Activations must be real numbers, not {array.dtype}. Convert them to floats.")
+    single = array.dtype.itemsize < 4 or array.dtype == np.float32
+    array = np.ascontiguousarray(array, np.float32 if single else np.float64).reshape(len(array), -1)
+    if not (np.isfinite(array).all() if single else max(array.max(), -array.min()) < _LARGEST):
+        row, unit = np.argwhere(~np.isfinite(array) if single else ~(np.abs(array) < _LARGEST))[0]
+        raise ValueError(
+            f"Activations hold NaN, infinite or overflowing values, first {array[row, unit]} at sample {row}, "
+            f"unit {unit}. Check the inputs and whether training has diverged."
+        )
+    return _frozen(array)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

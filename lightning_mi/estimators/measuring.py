@@ -1,0 +1,46 @@
+"""`measure`: estimates for one array."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_mi.estimators.layer import Layer
+from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.suite import Suite
+
+
+def measure(
+    t: Any,
+    y: Any = None,
+    estimators: Estimator | Iterable[Estimator] | None = None,
+    *,
+    second_pass: Any = None,
+    subsamples: int = 0,
+    shuffles: int = 0,
+) -> dict[str, dict[str, float]]:
+    """Estimate, in bits, how much activations keep of their inputs and of their labels.
+
+    Args:
+        t: (n, d) array or tensor, with 2 ≤ n ≤ 200,000. A tensor on a GPU is measured there.
+        y: n labels: classes, strings or one-hot rows. Continuous targets become deciles.
+        estimators: One or several; None for the five defaults.
+        second_pass: For a random layer, its activations from another pass of the same inputs.
+        subsamples: If not 0, add a 95% interval `{quantity}_low`, `{quantity}_high` from this many halves.
+        shuffles: If not 0, add `i_ty_shuffled`, the mean over this many shuffles of the labels.
+
+    Returns:
+        {estimator name: {quantity: value}}. `saturated` is 1 if any of an estimator's quantities sits at a
+        limit of the estimator, and so says nothing of the layer.
+
+    >>> values = measure([0, 0, 1, 1, 2], ["a", "a", "b", "b", "c"])
+    >>> round(values["binning"]["i_ty"], 6)
+    1.521928
+    """
+    suite = Suite(estimators, subsamples, shuffles)
+    reading = suite.read(Layer(t, y, second_pass=second_pass), {}, for_history=False)
+    results: dict[str, dict[str, float]] = {}
+    for estimator in suite.estimators:
+        own = {key[1]: value for key, value in reading.values.items() if key[0] == estimator.name}
+        results[estimator.name] = {quantity: value.value for quantity, value in own.items()}
+        if own:
+            results[estimator.name]["saturated"] = float(any(value.saturated for value in own.values()))
+    return results

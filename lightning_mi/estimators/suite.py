@@ -1,0 +1,128 @@
+"""Running a set of estimators on one layer."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_mi.discrete.counting import code_entropy
+from lightning_mi.estimators import catalogue
+from lightning_mi.estimators.arguments import whole
+from lightning_mi.estimators.layer import Layer
+from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.resampling import intervals, shuffled_baselines
+from lightning_mi.geometry import strict_arithmetic
+from lightning_mi.geometry.device import has_room
+from lightning_mi.history import LayerReading, Value
+
+Calibrations = Mapping[str, Mapping[str, float]]
+_RADII = 20
+
+
+class Suite:
+    """Estimators, and how many subsamples and label shuffles go with each estimate."""
+
+    def __init__(
+        self,
+        estimators: Estimator | Iterable[Estimator] | None = None,
+        subsamples: int = 0,
+        shuffles: int = 0,
+    ) -> None:
+        self.estimators = catalogue.resolve(estimators)
+        self.subsamples = whole("subsamples", subsamples, 2) if subsamples else 0
+        self.shuffles = whole("shuffles", shuffles, 0)
+
+    def settings(self) -> dict[str, Any]:
+        """The suite as JSON data."""
+        estimators = [catalogue.describe(estimator) for estimator in self.estimators]
+        return {"estimators": estimators, "subsamples": self.subsamples, "shuffles": self.shuffles}
+
+    def read_or_explain(
+        self,
+        t: Any,
+        y: np.ndarray | None,
+        second_pass: Any,
+        calibrations: Calibrations,
+        device: torch.device | None = None,
+    ) -> LayerReading:
+        """`read` for a run that must go on: a layer that cannot be measured gives only its problem."""
+        try:
+            return self.read(Layer(t, y, second_pass=second_pass, device=device), calibrations)
+        except Exception as error:
+            return LayerReading(width=math.prod(t.shape[1:]), problems=[str(error) or repr(error)])
+
+    def read(self, layer: Layer, calibrations: Calibrations, *, for_history: bool = True) -> LayerReading:
+        """Measure a layer, with what the estimators have learnt from it so far.
+
+        For a History, the layer's scale and merge radii are added, and an estimator that raises costs only
+        its own values. A GPU that is short of memory leaves the work to the host.
+        """
+        with strict_arithmetic():
+            if layer.device is not None and has_room(layer.device, *layer.t.shape):
+                try:
+                    return self._read(layer, calibrations, for_history)
+                except torch.OutOfMemoryError:
+                    pass
+            return self._read(layer.on(None), calibrations, for_history)
+
+    def _read(self, layer: Layer, calibrations: Calibrations, for_history: bool) -> LayerReading:
+        reading = LayerReading(width=layer.t.shape[1], random=layer.second_pass is not None)
+        working = []
+        for estimator in self.estimators:
+            try:
+                learnt = calibrations.get(estimator.name) or calibrate(estimator, layer)
+                reading.values.update(apply(estimator, layer, learnt))
+            except Exception as error:
+                if not for_history or (layer.device and isinstance(error, torch.OutOfMemoryError)):
+                    raise
+                reading.problems.append(
+                    f"Estimator {estimator.name!r} raised {type(error).__name__}: {error}"
+                )
+            else:
+                working.append((estimator, learnt))
+                if learnt:
+                    reading.calibrations[estimator.name] = dict(learnt)
+
+        def again(other: Layer) -> dict[tuple[str, str], Value]:
+            return {key: value for pair in working for key, value in apply(pair[0], other, pair[1]).items()}
+
+        values = dict(reading.values)
+        if self.subsamples:
+            reading.values.update(intervals(layer, values, again, self.subsamples))
+        if self.shuffles:
+            reading.values.update(shuffled_baselines(layer, values, again, self.shuffles))
+        if for_history:
+            reading.values["layer", "scale"] = Value(layer.geometry.scale)
+            reading.radii = _merge_radii(layer) if layer.geometry.has_tree else {}
+        return reading
+
+
+def calibrate(estimator: Estimator, layer: Layer) -> dict[str, float]:
+    """What an estimator learns from a layer, as plain floats; empty if nothing."""
+    learnt = estimator.calibrate(layer) if hasattr(estimator, "calibrate") else None
+    return {str(key): float(value) for key, value in (learnt or {}).items()}
+
+
+def apply(estimator: Estimator, layer: Layer, learnt: Mapping[str, float]) -> dict[tuple[str, str], Value]:
+    """An estimator's quantities by (name, quantity), each marked if it cannot be believed."""
+    quantities = {str(key): float(value) for key, value in estimator.estimate(layer, **learnt).items()}
+    for quantity, value in quantities.items():
+        if not math.isfinite(value):
+            raise ValueError(f"{estimator.name} gave {value} for {quantity}. Estimates must be finite.")
+    saturated = bool(quantities.pop("saturated", False))
+    saturated |= layer.second_pass is not None and not getattr(estimator, "handles_noise", False)
+    by_chance = layer.y is not None and quantities.get("i_ty_chance", 0) > code_entropy(layer.y) / 10 + 1e-9
+    return {
+        (estimator.name, quantity): Value(value, saturated or (by_chance and quantity.startswith("i_ty")))
+        for quantity, value in quantities.items()
+    }
+
+
+def _merge_radii(layer: Layer) -> dict[int, float]:
+    """The radii that leave 1, 2, … n − 1 clusters, for counts about evenly spaced in their logarithm."""
+    counts = np.geomspace(1, len(layer) / 2, _RADII - 3).round().astype(int).tolist()
+    counts += [int(share * len(layer)) for share in (0.75, 0.95)] + [len(layer) - 1]
+    longest_first = layer.geometry.tree.lengths[::-1]
+    return {k: float(longest_first[k - 1]) if k <= len(longest_first) else 0.0 for k in sorted(set(counts))}

@@ -1,0 +1,110 @@
+"""The geometry that all estimators of a layer share."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from lightning_mi.discrete.counting import row_codes
+from lightning_mi.geometry.arithmetic import NARROW
+from lightning_mi.geometry.diameters import diameters
+from lightning_mi.geometry.distances import Distances
+from lightning_mi.geometry.gaussians import kernel_sums
+from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
+from lightning_mi.geometry.percentiles import percentile
+from lightning_mi.geometry.projection import principal_coordinates
+from lightning_mi.geometry.spanning import boruvka, prim
+from lightning_mi.geometry.tree import Tree
+
+_LIST_LENGTH = 46
+
+
+class Geometry:
+    """Distances between the rows of an (n, d) array. Each part is computed once, and only if asked for.
+
+    Copies of a row are one point with a weight. Points stand in an order that depends on their values
+    alone, so not even rounding depends on the order of the rows.
+
+    Args:
+        rows: Finite, C-contiguous, float32 or float64.
+        device: Where to do the work that grows as n², in torch; None for the host's compiled loops.
+
+    Attributes:
+        points: (m, d) the distinct rows.
+        inverse: (n,) each row's point.
+        weights: (m,) each point's number of rows, as float64.
+
+    >>> geometry = Geometry(np.array([[0.0], [1.0], [3.0]]))
+    >>> geometry.tree.lengths.tolist(), round(geometry.scale, 6)
+    ([1.0, 2.0], 2.114237)
+    """
+
+    def __init__(self, rows: np.ndarray, device: torch.device | None = None) -> None:
+        codes = row_codes(rows)
+        by_value = np.argsort(rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize))).ravel())
+        firsts = by_value[np.sort(np.unique(codes[by_value], return_index=True)[1])]
+        self.points = rows[firsts]
+        self.inverse = np.argsort(codes[firsts])[codes]
+        self.weights = np.bincount(self.inverse).astype(np.float64)
+        self.device = device
+
+    @cached_property
+    def distances(self) -> Distances:
+        """All squared distances, approximately."""
+        return Distances(self.points, self.device)
+
+    @cached_property
+    def tree(self) -> Tree:
+        """The exact minimum spanning tree of `points`."""
+        if self.device is None and self.points.shape[1] <= NARROW:
+            return prim(self.points)
+        return boruvka(self.distances, self._lists)
+
+    @property
+    def has_tree(self) -> bool:
+        """Whether `tree` has been asked for."""
+        return "tree" in self.__dict__
+
+    @cached_property
+    def scale(self) -> float:
+        """s, the root mean square of the rows' pairwise distances, each clipped at their 95th percentile.
+
+        Where that percentile is 0, because nearly all rows are one point, nothing is clipped.
+        """
+        if len(self.points) == 1:
+            return 0.0
+        total = self.weights.sum()
+        copies = (self.weights * (self.weights - 1)).sum() / (total * (total - 1))
+        percent = 95 if copies < 0.95 else 100
+        distances = self.distances
+        while True:
+            scale = percentile(distances, self.weights, percent).clipped_rms
+            if distances.resolving(scale / 4) is distances:
+                return scale
+            distances = distances.finer
+
+    def percentile(self, percent: float) -> float:
+        """A percentile of the rows' pairwise distances, to seven digits."""
+        return percentile(self.distances.finer, self.weights, percent).distance
+
+    def diameters(self, clusters: np.ndarray) -> np.ndarray:
+        """The diameter of each cluster, given every point's cluster."""
+        return diameters(self.points, clusters, self.device)
+
+    def kernel_means(self, sigma: float) -> np.ndarray:
+        """For each point, the mean of exp(−distance² / 2σ²) over all rows, its own included."""
+        return kernel_sums(self.distances, self.weights, sigma) / self.weights.sum()
+
+    def neighbours(self, least: int) -> Iterator[Neighbours]:
+        """In parts, each point's `least` nearest other points and all that tie with the last of them."""
+        return complete(self.distances, self._lists, np.arange(len(self.points)), least)
+
+    def principal_coordinates(self, count: int) -> np.ndarray:
+        """The points along at most `count` leading principal directions, with outliers drawn in."""
+        return principal_coordinates(self.distances, count)
+
+    @cached_property
+    def _lists(self) -> Neighbours:
+        everyone = np.arange(len(self.points))
+        return shortlist(self.distances, everyone, everyone, _LIST_LENGTH)
