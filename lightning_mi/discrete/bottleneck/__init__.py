@@ -1,0 +1,1 @@
+"""The information bottleneck and its deterministic form."""

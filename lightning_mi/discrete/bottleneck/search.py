@@ -1,0 +1,183 @@
+"""The search for the best bottleneck: restarts, and sharing solutions along the curve."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from lightning_mi.discrete.bottleneck.hard import hard_encoder
+from lightning_mi.discrete.bottleneck.joint import MOST_CELLS, Joint, read_joint, table_information
+from lightning_mi.discrete.bottleneck.soft import soft_encoder
+from lightning_mi.discrete.bottleneck.solution import Bottleneck, BottleneckCurve
+
+_LARGEST_BETA = 1e300
+
+
+def information_bottleneck(
+    x: Any,
+    y: Any = None,
+    *,
+    beta: float,
+    deterministic: bool = False,
+    clusters: int | None = None,
+    restarts: int = 10,
+    max_iter: int = 2000,
+    tol: float = 1e-8,
+    seed: int = 0,
+) -> Bottleneck:
+    """Compress X into T while keeping what it says about Y: minimise I(X;T) − β·I(T;Y) over q(t|x).
+
+    The problem is not convex, so this is the best of several local minima.
+
+    Args:
+        x: n samples as for `entropy`; or, without `y`, an (|X|, |Y|) table of counts or probabilities.
+        y: n samples.
+        beta: The trade-off. At 1 or less, nothing is worth keeping.
+        deterministic: Minimise H(T) − β·I(T;Y) instead, which gives each x a single cluster.
+        clusters: The most that T may use. None sets no limit.
+        restarts: Random starts, beside the one from the finest partition.
+        max_iter: Rounds allowed for each start. If the best one needs more, a `ConvergenceWarning` says so.
+        tol: The soft form has converged when an update moves q(t, y) by less than this in total.
+        seed: For the random starts.
+
+    >>> result = information_bottleneck([[0.45, 0.05], [0.05, 0.45]], beta=2)
+    >>> round(result.i_xt, 5), round(result.i_ty, 5), result.converged
+    (0.69643, 0.40723, True)
+    """
+    return _solve(x, y, [beta], _Search(deterministic, clusters, restarts, max_iter, tol, seed))[0]
+
+
+def bottleneck_curve(
+    x: Any,
+    y: Any = None,
+    *,
+    betas: Iterable[float] | None = None,
+    deterministic: bool = False,
+    clusters: int | None = None,
+    restarts: int = 10,
+    max_iter: int = 2000,
+    tol: float = 1e-8,
+    seed: int = 0,
+) -> BottleneckCurve:
+    """`information_bottleneck` at each of `betas`, by default 30 from 1 to 100 at equal ratios.
+
+    Each β also starts from any other's solution that beats its own, so `i_xt` and `i_ty` never fall as β
+    grows.
+
+    >>> curve = bottleneck_curve([[9, 1], [1, 9]], betas=[1.8, 1.9], deterministic=True)
+    >>> curve.to_frame()[["beta", "i_xt", "i_ty"]]
+       beta  i_xt      i_ty
+    0   1.8   0.0  0.000000
+    1   1.9   1.0  0.531004
+    """
+    if betas is not None and not isinstance(betas, Iterable):
+        raise TypeError(f"betas must be a sequence, not {betas!r}. For one β, use information_bottleneck.")
+    asked = np.geomspace(1, 100, 30) if betas is None else np.asarray(list(betas))
+    return _solve(x, y, asked.tolist(), _Search(deterministic, clusters, restarts, max_iter, tol, seed))
+
+
+@dataclass(frozen=True)
+class _Search:
+    deterministic: bool
+    clusters: int | None
+    restarts: int
+    max_iter: int
+    tol: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        clusters = 1 if self.clusters is None else self.clusters
+        counts = ("clusters", clusters, 1), ("restarts", self.restarts, 0), ("max_iter", self.max_iter, 1)
+        for name, value, least in counts:
+            if not isinstance(value, Integral) or value < least:
+                raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        if not isinstance(self.tol, Real) or not 0 < self.tol < 1:
+            raise ValueError(f"tol must lie between 0 and 1, not {self.tol!r}.")
+
+    def most(self, joint: Joint) -> int:
+        return min(self.clusters or len(joint.table), len(joint.table))
+
+    def starts(self, joint: Joint) -> Iterator[np.ndarray]:
+        """Tables of q(t, y): all the rows as clusters, then random choices of few or many of them."""
+        table, most, random = joint.table, self.most(joint), np.random.default_rng(self.seed)
+        mass = table.sum(axis=1)
+        yield table[np.argsort(-mass, kind="stable")[:most]]
+        for size in np.geomspace(most, min(2, most), self.restarts + 1)[1:]:
+            rows = random.choice(
+                len(table), math.ceil(size - 1e-9), replace=False, p=np.sqrt(mass) / np.sqrt(mass).sum()
+            )
+            yield table[rows] / mass[rows, None]
+
+    def run(self, joint: Joint, start: np.ndarray, beta: float) -> Bottleneck:
+        """The local minimum reached from a table of q(t, y). Its encoder has a row for each pooled row."""
+        table, start = joint.table, start / start.sum()
+        if self.deterministic:
+            encoder, rounds, converged = hard_encoder(table, start, beta, self.most(joint), self.max_iter)
+        else:
+            encoder, rounds, converged = soft_encoder(table, start, beta, self.tol, self.max_iter)
+        return _describe(joint, encoder, beta, converged, rounds)
+
+
+def _solve(x: Any, y: Any, betas: list[float], search: _Search) -> BottleneckCurve:
+    if not betas:
+        raise ValueError("betas is empty; at least one is needed.")
+    for beta in betas:
+        if not isinstance(beta, Real) or not 0 <= beta <= _LARGEST_BETA:
+            raise ValueError(f"Each beta must be a number from 0 to {_LARGEST_BETA:g}, not {beta!r}.")
+    joint = read_joint(x, y)
+    rows, mass = len(joint.table), joint.table.sum(axis=1)
+    if rows * search.most(joint) > MOST_CELLS:
+        raise ValueError(
+            f"X has {rows:,} distinct rows p(y|x), so the encoder would pass the limit of {MOST_CELLS:,} "
+            f"cells. Pass clusters={MOST_CELLS // rows} or fewer."
+        )
+    points = []
+    for beta in map(float, betas):
+        best = _describe(joint, np.ones((rows, 1)), beta, True, 0)
+        # I(T;Y) ≤ I(X;T), so up to β = 1 nothing beats a single cluster.
+        for start in search.starts(joint) if beta > 1 else ():
+            found = search.run(joint, start, beta)
+            best = found if _beats(found, best) else best
+        points.append(best)
+
+    improved = True
+    while improved:
+        improved = False
+        for place, point in enumerate(points):
+            rival = min((replace(other, beta=point.beta) for other in points), key=lambda p: p.objective)
+            if _beats(rival, point, slack=0):
+                found = search.run(joint, (mass @ rival.encoder)[:, None] * rival.decoder, point.beta)
+                if _beats(found, point, slack=0):
+                    points[place], improved = found, True
+
+    if unsettled := [f"{point.beta:g}" for point in points if not point.converged]:
+        message = f"The bottleneck did not converge at beta = {', '.join(unsettled)}. Raise max_iter."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return BottleneckCurve(_unpool(joint, point, search.deterministic) for point in points)
+
+
+def _beats(new: Bottleneck, old: Bottleneck, slack: float = 1e-7) -> bool:
+    """Lower by more than rounding; or as low, within `slack` bits, and converged where the old one is not."""
+    gain, rounding = old.objective - new.objective, 1e-10 + 1e-14 * old.beta
+    if new.converged == old.converged:
+        return gain > rounding
+    return gain > rounding + (-slack if new.converged else slack)
+
+
+def _describe(joint: Joint, encoder: np.ndarray, beta: float, converged: bool, rounds: int) -> Bottleneck:
+    mass = joint.table.sum(axis=1)
+    encoder = encoder[:, np.argsort(-(mass @ encoder).round(12), kind="stable")]
+    clusters = encoder.T @ joint.table
+    i_xt, i_ty = table_information(mass[:, None] * encoder), table_information(clusters)
+    decoder = clusters / clusters.sum(axis=1, keepdims=True)
+    return Bottleneck(beta, i_xt, i_ty, converged, rounds, encoder, decoder, joint.x_symbols, joint.y_symbols)
+
+
+def _unpool(joint: Joint, point: Bottleneck, deterministic: bool) -> Bottleneck:
+    absent = np.eye(1, point.clusters) if deterministic else joint.table.sum(axis=1) @ point.encoder
+    return replace(point, encoder=np.vstack([point.encoder, absent])[joint.rows])
