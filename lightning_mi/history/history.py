@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from lightning_mi.files import Folder
-from lightning_mi.history.loading import check_version, load_folder
+from lightning_mi.history.finding import find_history
+from lightning_mi.history.loading import check_replaceable, check_version, load_folder
 from lightning_mi.history.reading import LayerReading, Value
 from lightning_mi.history.saving import FORMAT_VERSION, FolderWriter
 from lightning_mi.history.table import Table
@@ -20,6 +21,7 @@ class History:
     Attributes:
         meta: What `meta.json` holds: the format version, settings, library versions, and for each split
             its sample size, H(Y), and layers in execution order with their widths and radii.
+        folder: Where it was loaded from, which is where its snapshots are looked for; None otherwise.
 
     >>> history = History()
     >>> history.describe("val", num_samples=8, label_entropy=1.0)
@@ -41,6 +43,7 @@ class History:
             "radii": Table("split", "layer", "clusters"),
             "loss": Table(),
         }
+        self.folder: str | None = None
 
     def __len__(self) -> int:
         """The number of measurements."""
@@ -104,14 +107,23 @@ class History:
         self.tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})
 
     def save(self, folder: Folder) -> None:
-        """Write `history.csv`, `radii.csv`, `loss.csv` and `meta.json` into a folder."""
+        """Write `history.csv`, `radii.csv`, `loss.csv` and `meta.json` into a folder.
+
+        A History that is there is replaced in one step. Other files of those names are refused.
+        """
+        check_replaceable(folder, self.tables)
         FolderWriter(folder).write(self.meta, self.tables)
 
     @classmethod
     def load(cls, folder: Folder) -> "History":
-        """Read what `save` or the callback wrote, from that folder or from the run's log folder."""
+        """Read what `save` or the callback wrote, from that folder or from the run's log folder.
+
+        The tables may have been through a spreadsheet. Files that no longer hold the rows that were
+        written raise a ValueError that names the cause.
+        """
         history = cls()
-        history.meta = load_folder(folder, history.tables)
+        history.folder = find_history(folder)
+        history.meta = load_folder(history.folder, history.tables)
         return history
 
     def state_dict(self) -> dict[str, Any]:

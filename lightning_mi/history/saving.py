@@ -1,47 +1,91 @@
 """Writing a History's files, at a cost that does not grow with its length."""
 
-import csv
-import io
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from lightning_mi import files
-from lightning_mi.history.table import Table
+from lightning_mi.history.cells import escape
+from lightning_mi.history.finding import FOLDER_NAME
+from lightning_mi.history.fingerprint import Fingerprint
+from lightning_mi.history.table import Rows, Table
+
+__all__ = ["FOLDER_NAME", "FORMAT_VERSION", "FolderWriter"]
 
 FORMAT_VERSION = 1
-FOLDER_NAME = "information_plane"
+
+
+class _Written(NamedTuple):
+    moments: int = 0
+    size: int = 0
+    fingerprint: Fingerprint = Fingerprint()
 
 
 class FolderWriter:
     """Keeps a folder current with one growing History.
 
-    New rows are appended, and then `meta.json`, which counts the rows, is replaced in one step. A reader
-    takes as many rows as it counts, so a kill between or inside the two leaves a whole, earlier History.
+    Replacing `meta.json`, which counts the rows, is the one step that commits a save. New rows are
+    appended before it, and whole new tables wait beside the old ones until after it. So a kill at any
+    point leaves the earlier History or the later one.
     """
 
     def __init__(self, folder: files.Folder) -> None:
         self.folder = folder
-        self._written: dict[str, tuple[int, int]] = {}
+        self._written: dict[str, _Written] = {}
 
     def write(self, meta: Mapping[str, Any], tables: Mapping[str, Table]) -> None:
-        """Add what is new. After a failure, the next call writes the files afresh."""
+        """Add what is new. After a failure, or a change by another program, write the files afresh."""
         before, self._written = self._written, {}
-        written = {}
+        if any(self._size(f"{name}.csv") != state.size for name, state in before.items()):
+            before = {}
+        contents, written = {}, {}
         for name, table in tables.items():
-            moments, count = before.get(name, (0, 0))
-            rows = list(table.rows(moments))
-            if name in before:
-                files.append(self.folder, f"{name}.csv", _encode(rows))
-            else:
-                files.write(self.folder, f"{name}.csv", _encode([table.columns, *rows]))
-            written[name] = len(table.moments), count + len(rows)
-        counts = {name: count for name, (_, count) in written.items()}
-        files.write(self.folder, "meta.json", json.dumps({**meta, "rows": counts}).encode())
+            state = before.get(name, _Written())
+            rows = table.rows(state.moments)
+            contents[f"{name}.csv"] = content = _encode(table, rows, header=not before)
+            size, fingerprint = state.size + len(content), state.fingerprint.adding(rows)
+            written[name] = _Written(len(table.moments), size, fingerprint)
+        record = {**meta, "rows": {}, "tables": {}}
+        for name, (_, _, fingerprint) in written.items():
+            record["rows"][name] = fingerprint.rows
+            sums = {"key_sum": fingerprint.keys, "value_sum": fingerprint.values}
+            record["tables"][name] = {**sums, "series": tables[name].series}
+        if before:
+            for name, content in contents.items():
+                files.append(self.folder, name, content)
+        else:
+            self._replace(contents, record)
+        self._commit(record)
         self._written = written
 
+    def _replace(self, contents: Mapping[str, bytes], record: Mapping[str, Any]) -> None:
+        suffix = uuid.uuid4().hex[:8]
+        system, root = files.locate(self.folder)
+        try:
+            for name, content in contents.items():
+                files.write(self.folder, f"{name}.{suffix}", content)
+            self._commit({**record, "staged": suffix})
+        except OSError:
+            for name in contents:
+                if system.isfile(f"{root}/{name}.{suffix}"):
+                    system.rm_file(f"{root}/{name}.{suffix}")
+            raise
+        for name in contents:
+            system.mv(f"{root}/{name}.{suffix}", f"{root}/{name}")
 
-def _encode(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    def _commit(self, record: Mapping[str, Any]) -> None:
+        files.write(self.folder, "meta.json", json.dumps(record).encode())
+
+    def _size(self, name: str) -> int | None:
+        system, path = files.locate(self.folder, name)
+        return system.size(path) if system.isfile(path) else None
+
+
+def _encode(table: Table, rows: Rows, header: bool) -> bytes:
+    keys = ["".join(f"{escape(str(part))}," for part in key) for key in table.series]
+    ends = (",False\n", ",True\n") if "saturated" in table.columns else ("\n", "\n")
+    lines = [",".join(table.columns) + "\n"] if header else []
+    for epoch, step, place, value, flag in zip(*(column.tolist() for column in rows), strict=True):
+        lines.append(f"{epoch!r},{step},{keys[place]}{value!r}{ends[flag]}")
+    return "".join(lines).encode()

@@ -1,7 +1,7 @@
 """A growing table of series over training."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,16 @@ from lightning_mi.history.reading import Value
 
 Key = tuple[Any, ...]
 _NUMERIC = {"epoch": float, "step": "int64", "clusters": "int64", "value": float, "saturated": bool}
+
+
+class Rows(NamedTuple):
+    """A table's rows as parallel arrays. A row's place is that of its key in `Table.series`."""
+
+    epochs: np.ndarray
+    steps: np.ndarray
+    places: np.ndarray
+    values: np.ndarray
+    flags: np.ndarray
 
 
 class Table:
@@ -37,26 +47,51 @@ class Table:
         self._values.append(values)
         self._flags.append(flags)
 
-    def rows(self, start: int = 0) -> Iterator[tuple[Any, ...]]:
-        """The values from moment `start` on, a tuple of `columns` each."""
-        keys = list(self._series)
-        for moment, values, flags in zip(
-            self.moments[start:], self._values[start:], self._flags[start:], strict=True
-        ):
-            for place in np.flatnonzero(~np.isnan(values)).tolist():
-                yield (*moment, *keys[place], values.item(place), flags.item(place))[: len(self.columns)]
+    @property
+    def series(self) -> list[Key]:
+        """The keys, in the order in which they first appeared."""
+        return list(self._series)
+
+    def dense(self, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Values and flags from moment `start` on, as (moments, series) arrays."""
+        shape = len(self.moments) - start, len(self._series)
+        values, flags = np.full(shape, np.nan), np.zeros(shape, bool)
+        for row, (some, marks) in enumerate(zip(self._values[start:], self._flags[start:], strict=True)):
+            values[row, : len(some)], flags[row, : len(marks)] = some, marks
+        return values, flags
+
+    def rows(self, start: int = 0) -> Rows:
+        """The values from moment `start` on, without the missing ones."""
+        values, flags = self.dense(start)
+        moments, places = np.nonzero(~np.isnan(values))
+        epochs = np.array([epoch for epoch, _ in self.moments[start:]], float)
+        steps = np.array([step for _, step in self.moments[start:]], np.int64)
+        return Rows(epochs[moments], steps[moments], places, values[moments, places], flags[moments, places])
+
+    def fill(self, series: Sequence[Key], rows: Rows) -> None:
+        """Replace the content with rows in any order, whose places count into `series`."""
+        frame = pd.DataFrame({"step": rows.steps, "epoch": rows.epochs, "place": rows.places})
+        frame["repeat"] = frame.groupby(["step", "epoch", "place"]).cumcount()
+        moments = frame.groupby(["step", "epoch", "repeat"])
+        index, shape = moments.ngroup().to_numpy(), (moments.ngroups, len(series))
+        values, flags = np.full(shape, np.nan), np.zeros(shape, bool)
+        values[index, rows.places], flags[index, rows.places] = rows.values, rows.flags
+        self.moments = [(float(epoch), int(step)) for step, epoch, _ in moments.size().index]
+        self._series = {key: place for place, key in enumerate(series)}
+        self._values, self._flags = list(values), list(flags)
 
     def frame(self) -> pd.DataFrame:
         """All rows."""
-        frame = pd.DataFrame(self.rows(), columns=self.columns)
+        rows = self.rows()
+        columns = {"epoch": rows.epochs, "step": rows.steps, "value": rows.values, "saturated": rows.flags}
+        for place, column in enumerate(self.key_columns):
+            columns[column] = np.array([key[place] for key in self._series], object)[rows.places]
+        frame = pd.DataFrame(columns)[self.columns]
         return frame.astype({column: _NUMERIC.get(column, str) for column in self.columns})
 
     def state(self) -> dict[str, Any]:
         """Built-in types and tensors that `restore` takes."""
-        shape = len(self.moments), len(self._series)
-        values, flags = np.full(shape, np.nan), np.zeros(shape, bool)
-        for row, (some_values, some_flags) in enumerate(zip(self._values, self._flags, strict=True)):
-            values[row, : len(some_values)], flags[row, : len(some_flags)] = some_values, some_flags
+        values, flags = self.dense()
         return {
             "moments": torch.tensor(self.moments, dtype=torch.float64, device="cpu"),
             "series": [list(key) for key in self._series],

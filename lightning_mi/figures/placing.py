@@ -1,0 +1,28 @@
+"""Placing names beside points, clear of each other and of the data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+_DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)
+_GAPS = np.array([7.0, 14.0, 24.0, 38.0, 56.0, 80.0])
+
+
+def place_names(
+    names: Sequence[str], anchors: np.ndarray, marks: np.ndarray, room: np.ndarray, font_size: float
+) -> np.ndarray:
+    """The centre of each name, for a panel of size `room` with `marks` on it. All lengths are in points."""
+    centres, halves = np.zeros((len(names), 2)), np.zeros((len(names), 2))
+    marks = np.unique(np.round(marks / 3), axis=0) * 3
+    directions, gaps = np.tile(_DIRECTIONS, (len(_GAPS), 1)), np.repeat(_GAPS, len(_DIRECTIONS))
+    for number, (name, anchor) in enumerate(zip(names, anchors, strict=True)):
+        half = np.array([0.29 * font_size * len(name) + 1, 0.6 * font_size])
+        to_edge = directions / np.abs(directions).max(1, keepdims=True) * half
+        spots = anchor + directions * gaps[:, None] + to_edge
+        covered = (np.abs(spots[:, None] - marks) < half + 2).all(2).sum(1)
+        clashes = (np.abs(spots[:, None] - centres[:number]) < half + halves[:number]).all(2).sum(1)
+        outside = (np.maximum(half - spots, 0) + np.maximum(spots + half - room, 0)).sum(1)
+        cost = gaps + 25 * np.sqrt(covered) + 500 * clashes + 30 * outside
+        centres[number], halves[number] = spots[cost.argmin()], half
+    return centres

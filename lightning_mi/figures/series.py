@@ -1,0 +1,111 @@
+"""Which series a figure shows by default, and what to call them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+_QUANTITIES = {
+    "i_xt": "I(X;T)",
+    "i_ty": "I(T;Y)",
+    "i_xt_lower": "I(X;T), lower bound",
+    "i_xt_given_y": "I(X;T|Y)",
+    "i_ty_chance": "I(T;Y) by chance",
+    "i_ty_shuffled": "I(T;Y), shuffled labels",
+    "log_clusters": "log₂ clusters",
+    "cluster_entropy": "Cluster entropy",
+}
+_NOT_BITS = {
+    ("layer", "scale"): "Layer scale",
+    ("weights", "norm"): "Weight norm",
+    ("gradient", "mean_norm"): "Norm of the gradient's mean",
+    ("gradient", "std_norm"): "Norm of the gradient's deviation",
+    ("gradient", "snr"): "Gradient signal-to-noise ratio",
+}
+ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
+_PREFERRED = ("kernel", "decoder", "dbscan_sweep", "dbscan", "binning")
+
+
+class Series(NamedTuple):
+    """One quantity of one estimator, written "estimator/quantity"."""
+
+    estimator: str
+    quantity: str
+
+    def __str__(self) -> str:
+        return f"{self.estimator}/{self.quantity}"
+
+    @property
+    def in_bits(self) -> bool:
+        """False for scales and norms."""
+        return self.estimator not in ("layer", "weights", "gradient")
+
+    @property
+    def symbol(self) -> str:
+        """The quantity's name in print."""
+        return _NOT_BITS.get(self) or _QUANTITIES.get(self.quantity, self.quantity)
+
+    @property
+    def label(self) -> str:
+        """An axis label.
+
+        >>> Series("kernel", "i_xt").label, Series("layer", "scale").label
+        ('I(X;T), kernel (bits)', 'Layer scale')
+        """
+        return f"{self.symbol}, {self.estimator} (bits)" if self.in_bits else self.symbol
+
+    @property
+    def is_companion(self) -> bool:
+        """Whether it is an error bar or a baseline, which is drawn with its quantity and not alone."""
+        return self.quantity.endswith(("_low", "_high")) or self.quantity in ("i_ty_chance", "i_ty_shuffled")
+
+
+def named(name: str, present: Sequence[Series], quantities: Iterable[str] = ()) -> Series:
+    """The series "estimator/quantity", or for a bare estimator the first of `quantities` that it has."""
+    estimator, _, quantity = name.partition("/")
+    for wanted in [quantity] if quantity else quantities:
+        if Series(estimator, wanted) in present:
+            return Series(estimator, wanted)
+    raise ValueError(f"There is no series {name!r} to draw here. There are: {', '.join(map(str, present))}.")
+
+
+def best(present: Sequence[Series], quantities: Iterable[str]) -> Series | None:
+    """Of the first of `quantities` that is present, the series that is least apt to saturate."""
+    rank = {name: place for place, name in enumerate(_PREFERRED)}
+    for quantity in quantities:
+        if found := [series for series in present if series.quantity == quantity]:
+            return min(found, key=lambda series: rank.get(series.estimator, len(rank)))
+    return None
+
+
+def plane_axes(
+    present: Sequence[Series], x: str | None = None, y: str | None = None
+) -> tuple[Series | None, Series | None]:
+    """The series across and up. An estimator named for one axis serves the other too, if it can."""
+    across = None if x is None else named(x, present, ABOUT_INPUT)
+    up = None if y is None else named(y, present, ["i_ty"])
+    if across and not up and Series(across.estimator, "i_ty") in present:
+        up = Series(across.estimator, "i_ty")
+    if up and not across and Series(up.estimator, "i_xt") in present:
+        across = Series(up.estimator, "i_xt")
+    return across or best(present, ABOUT_INPUT), up or best(present, ["i_ty"])
+
+
+def setting_label(description: Mapping[str, Any]) -> str:
+    """What sets an estimator apart from others of its class: its radius, bin size or noise.
+
+    >>> setting_label({"class": "DBSCANEstimator", "name": "d", "eps": None, "eps_factor": 2.0})
+    'ε = 2 × median edge'
+    """
+    if "eps" in description:
+        eps, factor = description["eps"], description["eps_factor"]
+        if eps is not None and not isinstance(eps, str):
+            return f"ε = {eps * factor:g}"
+        rule = "median edge" if eps is None else "5th percentile"
+        return f"ε = {rule}" if factor == 1 else f"ε = {factor:g} × {rule}"
+    if description.get("width"):
+        return f"width {description['width']:g}"
+    if description.get("bins"):
+        span = " in [{:g}, {:g}]".format(*description["range"]) if description["range"] else ""
+        return f"{description['bins']} {'adaptive ' if description['adaptive'] else ''}bins{span}"
+    if "sigma" in description:
+        return f"σ = {description['sigma']:g}" if description["sigma"] else "σ = scale / 4"
+    return str(description["name"])

@@ -1,0 +1,177 @@
+"""Tracks, the data behind every figure: one split of one run, or its mean over seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_mi.figures.runs import Runs, estimator_settings, load_runs, obstacle
+from lightning_mi.figures.series import ABOUT_INPUT, Series
+from lightning_mi.history import History
+from lightning_mi.history.selecting import Names, select
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A series over epochs, NaN where it has no value. `reach` is half its band's height, if it has one."""
+
+    epochs: np.ndarray
+    values: np.ndarray
+    saturated: np.ndarray
+    reach: np.ndarray | None = None
+
+
+class Track:
+    """One split of runs that can be averaged.
+
+    Runs are interpolated at the epochs of the one that ends first, so that every point is a mean over
+    all of them. A mean is saturated where any run is.
+    """
+
+    def __init__(self, runs: Mapping[str, History], split: str, label: str = "") -> None:
+        self.runs, self.split, self.label = dict(runs), split, label
+        self._tables = [_Columns(history, split) for history in runs.values()]
+        facts = [history.meta["splits"][split] for history in runs.values()]
+        self.num_samples: int = facts[0]["num_samples"]
+        entropies = [entry["label_entropy"] for entry in facts]
+        self.label_entropy = None if None in entropies else float(np.mean(entropies))
+        self.widths: dict[str, int] = {name: layer["width"] for name, layer in facts[0]["layers"].items()}
+        self.settings = estimator_settings(next(iter(runs.values())))
+        shortest = min((table.epochs for table in self._tables), key=lambda epochs: epochs[-1])
+        self.epochs = shortest[shortest >= max(table.epochs[0] for table in self._tables)]
+        self._keys = [key for key in self._tables[0].places if all(key in t.places for t in self._tables)]
+        self.series = list(dict.fromkeys(series for _, series in self._keys))
+
+    def layers(self, series: Series) -> list[str]:
+        """The layers that have a series, in execution order."""
+        rank = {name: place for place, name in enumerate(self.widths)}
+        names = [layer for layer, other in self._keys if other == series]
+        return sorted(names, key=lambda name: rank.get(name, len(rank)))
+
+    def curve(self, layer: str, series: Series) -> Curve:
+        """The mean with one standard deviation, or a single run with its own error bars."""
+        values, flags = zip(*(table.at(self.epochs, layer, series) for table in self._tables), strict=True)
+        if len(values) > 1:
+            return Curve(self.epochs, np.mean(values, 0), np.any(flags, 0), np.std(values, 0, ddof=1))
+        high = self._tables[0].at(self.epochs, layer, Series(series.estimator, f"{series.quantity}_high"))[0]
+        return Curve(self.epochs, values[0], flags[0], None if np.isnan(high).all() else high - values[0])
+
+    def loss(self) -> Curve | None:
+        """The training loss, if every run recorded it."""
+        frames = [history.loss_frame() for history in self.runs.values()]
+        if any(frame.empty for frame in frames):
+            return None
+        epochs = min((frame.epoch.to_numpy() for frame in frames), key=lambda epochs: epochs[-1])
+        losses = np.array([np.interp(epochs, f.epoch, f.loss, left=np.nan) for f in frames])
+        losses[~np.isfinite(losses)] = np.nan
+        reach = losses.std(0, ddof=1) if len(frames) > 1 else None
+        return Curve(epochs, losses.mean(0), np.zeros(len(epochs), bool), reach)
+
+    def ceiling(self, series: Series) -> tuple[str, float] | None:
+        """The name and the value of the most that a series can read."""
+        if series.in_bits and series.quantity in ABOUT_INPUT:
+            return "log₂ n", math.log2(self.num_samples)
+        if series.quantity.startswith("i_ty") and self.label_entropy is not None:
+            return "H(Y)", self.label_entropy
+        return None
+
+    @property
+    def band_meaning(self) -> str:
+        """What a band around this track's curves shows."""
+        return f"± 1 s.d. over {len(self.runs)} runs" if len(self.runs) > 1 else "95% interval"
+
+
+class _Columns:
+    """One split of a History as a column a series."""
+
+    def __init__(self, history: History, split: str) -> None:
+        table = history.tables["history"]
+        epochs = np.array([epoch for epoch, _ in table.moments])
+        order = np.argsort(epochs, kind="stable")
+        self.epochs = epochs[order]
+        self._values, self._flags = (array[order] for array in table.dense())
+        self.places = {(k[1], Series(*k[2:])): place for place, k in enumerate(table.series) if k[0] == split}
+
+    def at(self, epochs: np.ndarray, layer: str, series: Series) -> tuple[np.ndarray, np.ndarray]:
+        place = self.places.get((layer, series))
+        if place is None:
+            return np.full(len(epochs), np.nan), np.zeros(len(epochs), bool)
+        values, flags = self._values[:, place], self._flags[:, place]
+        if np.array_equal(epochs, self.epochs):
+            return values, flags
+        return np.interp(epochs, self.epochs, values), np.interp(epochs, self.epochs, flags) > 0
+
+
+def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[str]]:
+    """The tracks of a figure, and sentences about what could not be averaged or compared.
+
+    Runs in a list are seeds of one experiment, and a mapping names experiments to set side by side.
+    """
+    groups = (
+        {str(k): load_runs(v) for k, v in runs.items()}
+        if isinstance(runs, Mapping)
+        else {"": load_runs(runs)}
+    )
+    present = [split for group in groups.values() for run in group.values() for split in run.meta["splits"]]
+    chosen = select("split", splits, present)
+    tracks, notes = [], []
+    for title, group in groups.items():
+        for split in chosen:
+            cohorts = cohorts_of(group, split)
+            for cohort in cohorts:
+                parts = [
+                    title,
+                    cohort_name(cohort) if len(cohorts) > 1 else "",
+                    split if len(chosen) > 1 else "",
+                ]
+                tracks.append(Track(cohort, split, ", ".join(filter(None, parts))))
+            notes += cohort_notes(cohorts, split)
+    if not notes and len({track.num_samples for track in tracks}) > 1:
+        sizes = "; ".join(f"{track.label}: n = {track.num_samples:,}" for track in tracks)
+        notes.append(f"I(X;T) depends on the sample size, so these cannot be compared ({sizes}).")
+    return tracks, list(dict.fromkeys(notes + [note for track in tracks for note in ending_notes(track)]))
+
+
+def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, History]]:
+    """The runs that have measured a split, in sets that can be averaged; the largest first."""
+    cohorts: list[dict[str, History]] = []
+    for name, history in runs.items():
+        if len(history) and split in history.meta["splits"]:
+            fitting = (c for c in cohorts if obstacle(next(iter(c.values())), history, split) is None)
+            if (cohort := next(fitting, None)) is None:
+                cohorts.append({name: history})
+            else:
+                cohort[name] = history
+    return sorted(cohorts, key=len, reverse=True)
+
+
+def cohort_name(cohort: Mapping[str, History]) -> str:
+    """Its runs' names, shortened if they are many."""
+    names = list(cohort)
+    return ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
+
+
+def cohort_notes(cohorts: Sequence[Mapping[str, History]], split: str) -> list[str]:
+    """Why each cohort stands apart from the first."""
+    firsts = [next(iter(cohort.values())) for cohort in cohorts]
+    return [
+        f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: "
+        f"{obstacle(firsts[0], first, split)}."
+        for cohort, first in zip(cohorts[1:], firsts[1:], strict=True)
+    ]
+
+
+def ending_notes(track: Track) -> list[str]:
+    """A sentence if a short run ends the mean well before the others end."""
+    ends = {name: history.tables["history"].moments[-1][0] for name, history in track.runs.items()}
+    shortest = min(ends, key=ends.__getitem__)
+    if ends[shortest] >= 0.95 * max(ends.values()):
+        return []
+    return [f"The mean stops at epoch {ends[shortest]:,.6g}, where {shortest} ends."]
+
+
+def present_series(tracks: Sequence[Track]) -> list[Series]:
+    """The series that every track has, and then those that only some have."""
+    every = dict.fromkeys(series for track in tracks for series in track.series)
+    return sorted(every, key=lambda series: not all(series in track.series for track in tracks))

@@ -1,0 +1,109 @@
+"""Curves against epoch."""
+
+from collections.abc import Iterable, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from lightning_mi.figures.lines import Pen, draw_ceilings, limits
+from lightning_mi.figures.runs import Runs
+from lightning_mi.figures.series import ABOUT_INPUT, Series, best, named, plane_axes
+from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels, plain_log_ticks
+from lightning_mi.figures.tracks import Track, build_tracks, present_series
+from lightning_mi.history.selecting import Names, select
+
+
+def curves(
+    history: Runs,
+    series: str | Iterable[str] | None = None,
+    *,
+    layers: Names = None,
+    splits: Names = None,
+    ax: GivenAxes = None,
+) -> Figure:
+    """A panel a series against epoch on a log axis, with a line a layer.
+
+    Args:
+        history: A History or a log folder; a list of them, for a mean over seeds; or a mapping from
+            names to either.
+        series: Such as "dbscan/cluster_entropy", "gradient/snr" or "loss". By default the plane's two
+            series, DBSCAN's cluster count and the loss; on a single given axes, the first of those.
+        layers: Names or globs; all by default.
+        splits: Names or globs; all by default, each with its own dashes.
+        ax: Axes to draw on, one a series.
+    """
+    tracks, notes = build_tracks(history, splits)
+    present = present_series(tracks)
+    has_loss = any(track.loss() for track in tracks)
+    chosen: list[Series | None]
+    if series is None:
+        clusters = best([s for s in present if s.estimator != "dbscan_sweep"], ["log_clusters"])
+        chosen = [s for s in dict.fromkeys([*plane_axes(present), clusters]) if s] or [*present[:1]]
+        chosen += [None] if has_loss else []
+        chosen = chosen[:1] if isinstance(ax, Axes) else chosen
+    else:
+        names = [series] if isinstance(series, str) else list(series)
+        if "loss" in names and not has_loss:
+            raise ValueError("This history has no loss. Leave 'loss' out of series.")
+        chosen = [None if name == "loss" else named(name, present, [*ABOUT_INPUT, "i_ty"]) for name in names]
+    if not chosen:
+        raise ValueError("There is nothing to draw: the history has no values, or series is empty.")
+    return draw_curves(tracks, notes, chosen, layers, ax)
+
+
+def draw_curves(
+    tracks: Sequence[Track],
+    notes: Sequence[str],
+    chosen: Sequence[Series | None],
+    layers: Names,
+    ax: GivenAxes,
+) -> Figure:
+    """Draw series, where None stands for the loss."""
+    every = select("layer", None, (name for t in tracks for s in chosen if s for name in t.layers(s)))
+    shown = select("layer", layers, every) if every else []
+    palette = dict(zip(every, colours(len(every)), strict=True))
+    size = (4.4, 3.0) if len(chosen) == 1 else (3.2, 2.1)
+    figure, axes = panels(ax, len(chosen), 3 if len(chosen) == 3 else 2, size)
+    pen = Pen(tracks)
+    for panel, series in zip(axes, chosen, strict=True):
+        pen.scale.apply(panel)
+        if series is None:
+            _draw_loss(panel, pen)
+            continue
+        for track in tracks:
+            for layer in track.layers(series):
+                if layer in shown:
+                    pen.series(panel, track, layer, series, palette[layer])
+        dress(panel, "Epoch", series.label)
+        if series.in_bits:
+            low, high = panel.dataLim.intervaly
+            panel.set_ylim(limits(low, high, draw_ceilings(panel, tracks, series)))
+        else:
+            _log_if_wide(panel)
+    entries = [(Line2D([], [], color=palette[layer], lw=1.6), layer) for layer in shown]
+    if ax is None:
+        legend(figure, [*entries, *pen.keys()], loc="outside right center")
+    else:
+        legend(axes[0], [*entries, *pen.keys()], ncols=2)
+    annotate(figure, axes, notes, ax is None)
+    return figure
+
+
+def _draw_loss(ax: Axes, pen: Pen) -> None:
+    # The loss belongs to a run, so its splits share one line.
+    drawn = []
+    for track in pen.tracks:
+        runs = list(track.runs.values())
+        if runs not in drawn and (loss := track.loss()):
+            pen.curve(ax, track, loss, "#222222", "loss")
+            drawn.append(runs)
+    dress(ax, "Epoch", "Training loss")
+    _log_if_wide(ax)
+
+
+def _log_if_wide(ax: Axes) -> None:
+    low, high = ax.dataLim.intervaly
+    if 0 < 30 * low < high:
+        ax.set_yscale("log")
+        plain_log_ticks(ax.yaxis)

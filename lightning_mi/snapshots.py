@@ -1,0 +1,152 @@
+"""Pooled activations on disk: one safetensors file for each measurement of each split."""
+
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from lightning_mi import files
+
+FOLDER_NAME = "snapshots"
+FORMAT_VERSION = 1
+_FILE_NAME = re.compile(r"(\d{6,})-[\w-]+\.safetensors")
+_LARGEST_HEADER = 1 << 24
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A snapshot's content: (n, d) tensors by layer in execution order, and class codes or None."""
+
+    layers: dict[str, torch.Tensor]
+    labels: np.ndarray | None
+    second_passes: dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A stored measurement of one split, known from its file's header."""
+
+    folder: files.Folder
+    name: str
+    epoch: float
+    step: int
+    split: str
+    layers: tuple[str, ...]
+
+    def load(self) -> Activations:
+        """Read the tensors."""
+        try:
+            tensors = safetensors.torch.load(files.read(self.folder, self.name) or b"")
+        except safetensors.SafetensorError as error:
+            raise _damaged(self.folder, self.name) from error
+
+        def by_layer(kind: str) -> dict[str, torch.Tensor]:
+            keys = {layer: f"{kind}/{layer}" for layer in self.layers}
+            return {layer: tensors[key] for layer, key in keys.items() if key in tensors}
+
+        labels = tensors["labels"].numpy() if "labels" in tensors else None
+        return Activations(by_layer("activations"), labels, by_layer("second_pass"))
+
+
+def save_snapshot(
+    folder: files.Folder,
+    index: int,
+    epoch: float,
+    step: int,
+    split: str,
+    activations: Mapping[str, torch.Tensor],
+    labels: np.ndarray | None,
+    second_passes: Mapping[str, torch.Tensor],
+) -> None:
+    """Store measurement `index` of a split under `folder`/snapshots, whole or not at all.
+
+    Raises:
+        OSError: If the disk is full. No partial file is left.
+    """
+    groups = {"activations": activations, "second_pass": second_passes}
+    # Copies, because two layers may be views of one tensor, which safetensors refuses.
+    tensors = {
+        f"{kind}/{layer}": t.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for kind, group in groups.items()
+        for layer, t in group.items()
+    }
+    if labels is not None:
+        tensors["labels"] = torch.from_numpy(np.array(labels, np.int64))
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "epoch": float(epoch),
+        "step": int(step),
+        "split": split,
+        "layers": list(activations),
+    }
+    content = safetensors.torch.save(tensors, {"lightning_mi": json.dumps(facts)})
+    files.write(folder, f"{FOLDER_NAME}/{index:06d}-{_file_label(split)}.safetensors", content)
+
+
+def inherit_snapshots(source_folder: files.Folder, folder: files.Folder, count: int) -> None:
+    """Copy the snapshots of the first `count` measurements from one History's folder to another."""
+    if files.locate(source_folder) == files.locate(folder):
+        return
+    for index, name in _stored(source_folder):
+        if index < count and (content := files.read(source_folder, name)) is not None:
+            files.write(folder, name, content)
+
+
+def list_snapshots(folder: files.Folder) -> list[Snapshot]:
+    """The snapshots in a History's folder, in the order of measurement. Only headers are read."""
+    snapshots = []
+    for _, name in _stored(folder):
+        facts = _facts(folder, name)
+        moment = facts["epoch"], facts["step"]
+        snapshots.append(Snapshot(folder, name, *moment, facts["split"], tuple(facts["layers"])))
+    return snapshots
+
+
+def _file_label(split: str) -> str:
+    """A split's name where every file system takes it as it is, and a digest otherwise."""
+    if re.fullmatch(r"[a-z0-9_]{1,40}", split):
+        return split
+    return "split-" + hashlib.sha256(split.encode()).hexdigest()[:12]
+
+
+def _stored(folder: files.Folder) -> list[tuple[int, str]]:
+    system, path = files.locate(folder, FOLDER_NAME)
+    paths = system.ls(path, detail=False) if system.isdir(path) else []
+    matches = (_FILE_NAME.fullmatch(posixpath.basename(path)) for path in paths)
+    return sorted((int(match[1]), f"{FOLDER_NAME}/{match[0]}") for match in matches if match)
+
+
+def _facts(folder: files.Folder, name: str) -> dict[str, Any]:
+    # safetensors reads a header only from a local path, and a run may lie at any fsspec address.
+    system, path = files.locate(folder, name)
+    with system.open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, _LARGEST_HEADER))
+    try:
+        entries = json.loads(header)
+        facts = json.loads(entries.pop("__metadata__")["lightning_mi"])
+        size = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(folder, name) from error
+    if facts["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{folder}/{name} has format {facts['format_version']}, and this lightning_mi reads up to "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
+    if system.size(path) != size:
+        raise _damaged(folder, name)
+    return facts
+
+
+def _damaged(folder: files.Folder, name: str) -> ValueError:
+    return ValueError(
+        f"{folder}/{name} is cut off or is not a snapshot. Copy it again, or remove it to go on without it."
+    )
