@@ -59,8 +59,9 @@ def code_entropy(codes: np.ndarray) -> float:
 
 def code_information(first: np.ndarray, second: np.ndarray) -> float:
     """The plug-in mutual information of two codes, H(A) + H(B) − H(A, B)."""
-    joint = code_entropy(pair_codes(first, second))
-    return max(code_entropy(first) + code_entropy(second) - joint, 0.0)
+    entropies = code_entropy(first), code_entropy(second)
+    # Rounding must not take it outside its bounds.
+    return max(min(sum(entropies) - code_entropy(pair_codes(first, second)), *entropies), 0.0)
 
 
 def chance_information(first: np.ndarray, second: np.ndarray) -> float:

@@ -64,9 +64,4 @@ class DBSCANEstimator(Estimator):
         lengths = lengths[lengths > 0]
         if len(lengths) == 0:
             return 0.0
-        if self.eps is None:
-            return float(np.median(lengths))
-        # On a lattice the percentile is itself an edge's length, and must not be rounded to just below it.
-        radius = layer.geometry.percentile(5)
-        same = lengths[np.abs(lengths - radius) <= 6e-8 * radius]
-        return float(same[-1]) if len(same) else radius
+        return float(np.median(lengths)) if self.eps is None else layer.geometry.percentile(5)

@@ -13,7 +13,7 @@ from lightning_mi.estimators.vote import vote_shares
 _DIRECTIONS = 32
 _PRIOR_SHARES = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.1, 0.03, 0.01, 0.001])
 _VOTE_SHARES = np.array([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])
-_LEAST_EVIDENCE = 2.0
+_LEAST_EVIDENCE = 3.0
 
 
 @dataclass(frozen=True, init=False)

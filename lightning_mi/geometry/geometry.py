@@ -12,7 +12,7 @@ from lightning_mi.geometry.diameters import diameters
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.gaussians import kernel_sums
 from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
-from lightning_mi.geometry.percentiles import percentile
+from lightning_mi.geometry.percentiles import exact_percentile, percentile
 from lightning_mi.geometry.projection import principal_coordinates
 from lightning_mi.geometry.spanning import boruvka, prim
 from lightning_mi.geometry.tree import Tree
@@ -76,17 +76,15 @@ class Geometry:
             return 0.0
         total = self.weights.sum()
         copies = (self.weights * (self.weights - 1)).sum() / (total * (total - 1))
-        percent = 95 if copies < 0.95 else 100
-        distances = self.distances
-        while True:
-            scale = percentile(distances, self.weights, percent).clipped_rms
-            if distances.resolving(scale / 4) is distances:
-                return scale
-            distances = distances.finer
+        return percentile(self.distances, self.weights, 95 if copies < 0.95 else 100).clipped_rms
 
     def percentile(self, percent: float) -> float:
-        """A percentile of the rows' pairwise distances, to seven digits."""
-        return percentile(self.distances.finer, self.weights, percent).distance
+        """A percentile of the rows' pairwise distances: to seven digits, and exactly where that matters to
+        the clusters, as on a lattice, where it is the length of an edge of the tree."""
+        radius = percentile(Distances(self.points, self.device, level=1), self.weights, percent).distance
+        if np.isclose(self.tree.lengths, radius, rtol=1e-6, atol=0).any():
+            return exact_percentile(Distances(self.points, None, level=2), self.weights, percent, radius)
+        return radius
 
     def diameters(self, clusters: np.ndarray) -> np.ndarray:
         """The diameter of each cluster, given every point's cluster."""

@@ -1,5 +1,6 @@
 """Percentiles of all pairwise distances without holding them: a radix selection on their float32 bits."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +22,50 @@ class Percentile(NamedTuple):
 
 def percentile(distances: Distances, weights: np.ndarray, percent: float) -> Percentile:
     """As `np.percentile(pdist(t), percent)`, to seven digits, where point i stands `weights[i]` times in t."""
-    count = int(weights.sum())
-    pairs = count * (count - 1) // 2
-    place = percent / 100 * (pairs - 1)
-    ranks = int(place), min(int(place) + 1, pairs - 1)
-
+    pairs, ranks, fraction = _ranks(weights, percent)
     coarse = np.cumsum(_tally(distances, weights, 0, _COARSE_SHIFT)[0])
     bins = np.searchsorted(coarse, ranks, side="right").tolist()
     low, total = _select(distances, weights, coarse, bins[0], ranks)
     high = low[1] if bins[1] <= bins[0] + 1 else _select(distances, weights, coarse, bins[1], ranks)[0][1]
 
-    cap = np.sqrt(low[0]) + (place - ranks[0]) * (np.sqrt(high) - np.sqrt(low[0]))
+    cap = np.sqrt(low[0]) + fraction * (np.sqrt(high) - np.sqrt(low[0]))
     mean_square = (total + (pairs - 1 - ranks[0]) * cap**2) / pairs
-    return Percentile(float(cap / np.sqrt(distances.factor)), float(np.sqrt(mean_square / distances.factor)))
+    found = Percentile(float(cap / np.sqrt(distances.factor)), float(np.sqrt(mean_square / distances.factor)))
+    # Outliers can leave the bulk's distances below the rounding error. Copies are at exactly 0.
+    if ranks[1] >= _copies(weights) and distances.resolving(found.clipped_rms / 4) is not distances:
+        return percentile(distances.finer, weights, percent)
+    return found
+
+
+def exact_percentile(exact: Distances, weights: np.ndarray, percent: float, guess: float) -> float:
+    """The percentile to the last bit, given level 2 distances and a `guess` that is right to six digits."""
+    _, ranks, fraction = _ranks(weights, percent)
+    low, high = (guess**2 * exact.factor * share for share in (1 - 1e-5, 1 + 1e-5))
+    below, near = _copies(weights), Counter[float]()
+    for start, strip in exact.upper():
+        squares = strip.numpy()
+        pairs = np.triu(np.outer(weights[start : start + len(strip)], weights[start:]), 1)
+        below += pairs[squares < low].sum()
+        inside = (low <= squares) & (squares <= high)
+        values, places = np.unique(squares[inside], return_inverse=True)
+        near.update(dict(zip(values.tolist(), np.bincount(places, pairs[inside]).tolist(), strict=True)))
+    values = np.array(sorted(near))
+    places = np.searchsorted(below + np.cumsum([near[value] for value in values]), ranks, side="right")
+    if below > ranks[0] or places[1] == len(values):
+        return guess
+    return float(np.quantile(np.sqrt(values[places] / exact.factor), fraction))
+
+
+def _ranks(weights: np.ndarray, percent: float) -> tuple[int, tuple[int, int], float]:
+    """The number of pairs, the two ranks between which the percentile lies, and how far between."""
+    count = int(weights.sum())
+    pairs = count * (count - 1) // 2
+    place = percent / 100 * (pairs - 1)
+    return pairs, (int(place), min(int(place) + 1, pairs - 1)), place - int(place)
+
+
+def _copies(weights: np.ndarray) -> float:
+    return float((weights * (weights - 1) / 2).sum())
 
 
 def _select(
@@ -54,7 +86,7 @@ def _tally(distances: Distances, weights: np.ndarray, floor: int, shift: int) ->
     """Pairs counted by (bits − floor) >> shift, and the sum of the squares below the floor."""
     counts, total = np.zeros(_BINS), 0.0
     if floor == 0:
-        counts[0] = (weights * (weights - 1) / 2).sum()
+        counts[0] = _copies(weights)
     for start, strip in distances.upper():
         if distances.device is None:
             total += _tally_strip(strip.float().numpy(), weights[start:], floor, shift, counts)
