@@ -1,0 +1,88 @@
+"""Looking inside batches and module outputs of any shape."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Any, ...]
+
+
+class Batch(NamedTuple):
+    """What a loader yields, and how many samples went into it if that is known."""
+
+    data: Any
+    size: int | None = None
+
+
+def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Everything in nested mappings, sequences and objects, outermost first, with the keys that lead to it."""
+    yield path, value
+    if isinstance(value, torch.Tensor | PackedSequence | torch.nn.Module | type) or len(path) > 5:
+        return
+    if isinstance(value, Mapping):
+        children: Any = value.items()
+    elif isinstance(value, list | tuple):
+        children = zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
+    else:
+        children = getattr(value, "__dict__", {}).items()
+    for key, child in children:
+        yield from walk(child, (*path, key))
+
+
+def follow(value: Any, path: Path) -> Any:
+    """What `walk` found at `path`."""
+    for key in path:
+        value = value[key] if isinstance(value, Mapping) or not isinstance(key, str) else getattr(value, key)
+    return value
+
+
+def tensors(value: Any) -> dict[Path, Any]:
+    """The tensors and packed sequences in `value` that have an axis, in order."""
+    return {path: item for path, item in walk(value) if _has_axes(item)}
+
+
+def first_tensor(value: Any) -> Any:
+    """The first of `tensors`, or None: a module's main input or output, not its loss or its hidden state."""
+    return next((item for _, item in walk(value) if _has_axes(item)), None)
+
+
+def copy_batch(data: Any, device: torch.device | str | None = None) -> Any:
+    """A copy that shares nothing, because steps change batches in place. A view's base is not copied."""
+    return _replace_tensors(data, lambda tensor: tensor.detach().to(device or tensor.device, copy=True))
+
+
+def count_samples(batch: Batch, axis: int = 0) -> int:
+    """The number of samples: the known size or a vector's length if the tensors agree, else along `axis`."""
+    found = list(tensors(batch.data).values())
+    for item in found:
+        if isinstance(item, PackedSequence):
+            return int(item.batch_sizes[0])
+    shapes = [(item.size(0),) if item.is_nested else tuple(item.shape) for item in found]
+    texts = [item for _, item in walk(batch.data) if isinstance(item, list | tuple) and item]
+    lengths = [len(item) for item in texts if all(isinstance(entry, str) for entry in item)]
+    lengths = [shape[0] for shape in shapes if len(shape) == 1] + lengths
+    main = next((shape for shape in shapes if len(shape) > 1), None)
+    if batch.size is not None and (main is None or batch.size in (*main[:2], *lengths)):
+        return batch.size
+    if main is None:
+        return lengths[0] if lengths else len(batch.data)
+    return next((length for length in lengths if length in main[:2]), main[axis])
+
+
+def _has_axes(item: Any) -> bool:
+    return isinstance(item, PackedSequence) or (isinstance(item, torch.Tensor) and item.dim() > 0)
+
+
+def _replace_tensors(data: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    memo: dict[int, Any] = {}
+    for _, item in walk(data):
+        if isinstance(item, torch.Tensor):
+            memo[id(item)] = convert(item)
+        elif isinstance(item, PackedSequence):
+            # Its batch_sizes must stay on the host.
+            moved = [None if part is None else convert(part) for part in (item.data, *item[2:])]
+            memo[id(item)] = PackedSequence(moved[0], item.batch_sizes, *moved[1:])  # type: ignore[arg-type]
+    return copy.deepcopy(data, memo)

@@ -1,0 +1,129 @@
+"""One pass over the batches, with hooks that pool each layer as it is computed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_mi.activations.batches import Batch, count_samples, first_tensor
+from lightning_mi.activations.labelling import as_array
+from lightning_mi.activations.losses import LossWatcher
+from lightning_mi.activations.modules import named_modules
+from lightning_mi.activations.padding import Padding
+from lightning_mi.activations.plan import Plan, Runner
+from lightning_mi.activations.pooling import pooled
+from lightning_mi.activations.randomness import RandomStates
+from lightning_mi.activations.sandbox import Leave
+from lightning_mi.activations.taps import Tap
+
+
+class Recorder:
+    """Runs a plan. Its hooks exist only inside `record`.
+
+    Attributes:
+        layers: (n, d) activations by layer.
+        problems: By layer, why it is missing from `layers`.
+        labels: The n labels, if they were wanted and the plan has any.
+        drew: Whether the steps drew random numbers.
+    """
+
+    def __init__(self, runner: Runner, plan: Plan, *, with_labels: bool = False) -> None:
+        self._runner, self._plan, self._with_labels = runner, plan, with_labels
+        self.layers: dict[str, torch.Tensor] = {}
+        self.problems: dict[str, str] = {}
+        self.labels: np.ndarray | None = None
+        self.drew = False
+
+    def record(
+        self, batches: Sequence[Batch], random: RandomStates, seed: int, repeat: int = 0
+    ) -> "Recorder":
+        """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""
+        parts: dict[str, list[torch.Tensor]] = defaultdict(list)
+        labels = []
+        random.seed(seed)
+        with ExitStack() as stack:
+            stack.enter_context(self._runner.running())
+            self._hook(stack)
+            for index, batch in enumerate(batches):
+                random.seed(seed, index)
+                data = self._runner.prepare(batch.data)
+                if repeat:
+                    random.seed(seed, index, repeat)
+                before = None if self.drew or repeat else random.read()
+                labels.append(self._step(Batch(data, batch.size), index))
+                self.drew = self.drew or (before is not None and random.differ_from(before))
+                for tap in self._plan.taps:
+                    if tap.name in self._found:
+                        parts[tap.name].append(self._found[tap.name])
+                    else:
+                        self.problems.setdefault(tap.name, "It does not run on every batch.")
+        for name, some in parts.items():
+            if len({part.shape[1] for part in some}) > 1:
+                self.problems.setdefault(name, "Its width differs between batches. Use pool='mean'.")
+        for tap in self._plan.taps:
+            if tap.name not in self.problems:
+                self.layers[tap.name] = torch.cat(parts.pop(tap.name))
+        self.labels = None if any(part is None for part in labels) else np.concatenate(labels)  # type: ignore[arg-type]
+        return self
+
+    def _hook(self, stack: ExitStack) -> None:
+        modules = named_modules(self._runner.model)
+        for name in {tap.module for tap in self._plan.taps} | set(self._plan.padders):
+            taps = [tap for tap in self._plan.taps if tap.module == name]
+            enter = partial(self._enter, name, [tap for tap in taps if tap.at_input])
+            leave = partial(self._exit, name, [tap for tap in taps if not tap.at_input])
+            stack.callback(modules[name].register_forward_pre_hook(enter, with_kwargs=True).remove)
+            stack.callback(modules[name].register_forward_hook(leave).remove)
+
+    def _step(self, batch: Batch, index: int) -> np.ndarray | None:
+        source = self._plan.labels
+        self._samples, self._padding = count_samples(batch, self._plan.batch_axis), Padding(batch.data)
+        self._calls: Counter[str] = Counter()
+        self._found: dict[str, torch.Tensor] = {}
+        self._waiting = {tap.name for tap in self._plan.taps}
+        self._loss = source.loss if self._with_labels else None
+        self._watcher = LossWatcher(on_target=self._leave_if_done)
+        labels = as_array(source.from_batch(batch.data)) if self._with_labels and source.from_batch else None
+        # A step that is left in time reaches neither a loss nor a backward pass, so it needs no watching.
+        watch = self._loss is not None or not self._plan.may_leave
+        try:
+            with suppress(Leave), self._watcher if watch else nullcontext():
+                self._runner.run(batch.data, index)
+        except Exception:
+            if not self._watcher.targets:
+                raise
+        if self._loss is not None and self._loss < len(self._watcher.targets):
+            return as_array(self._watcher.targets[self._loss].values)
+        return labels
+
+    def _enter(self, name: str, taps: list[Tap], module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._calls[name] += 1
+        if name in self._plan.padders:
+            self._padding.note(module, args, kwargs, self._plan.padders[name])
+        self._read(name, taps, lambda: first_tensor((args, kwargs)))
+
+    def _exit(self, name: str, taps: list[Tap], module: nn.Module, args: Any, output: Any) -> None:
+        self._read(name, taps, lambda: first_tensor(output))
+
+    def _read(self, name: str, taps: list[Tap], value: Callable[[], Any]) -> None:
+        for tap in taps:
+            if tap.number in (None, self._calls[name]):
+                self._waiting.discard(tap.name)
+                # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
+                try:
+                    self._found[tap.name] = pooled(
+                        value(), tap, self._plan.pool, self._padding, self._samples
+                    )
+                except Exception as error:
+                    self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
+        self._leave_if_done()
+
+    def _leave_if_done(self) -> None:
+        labelled = self._loss is None or self._loss < len(self._watcher.targets)
+        if self._plan.may_leave and labelled and not self._waiting:
+            raise Leave
