@@ -1,6 +1,9 @@
 """The information plane of any PyTorch Lightning model."""
 
 from lightning_mi import datasets, discrete
+from lightning_mi.activations import capture
+from lightning_mi.analysis import analyze
+from lightning_mi.callback import InformationPlaneCallback
 from lightning_mi.estimators import (
     BinningEstimator,
     ConditionalEstimator,
@@ -26,10 +29,13 @@ __all__ = [
     "DecoderEstimator",
     "Estimator",
     "History",
+    "InformationPlaneCallback",
     "KernelEstimator",
     "Layer",
     "MatrixEntropyEstimator",
     "NoisyChannelEstimator",
+    "analyze",
+    "capture",
     "check_estimator",
     "datasets",
     "default_estimators",

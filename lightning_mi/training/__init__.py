@@ -1,0 +1,1 @@
+"""Everything beside the callback's hooks that knows a Trainer."""

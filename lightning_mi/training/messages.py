@@ -1,0 +1,41 @@
+"""What the callback tells the user."""
+
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+class Messages:
+    """Notes and warnings from rank 0, each once a run."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._said: set[Hashable] = set()
+
+    def note(self, text: str, key: Hashable = None) -> None:
+        """Print a line, clear of any progress bar."""
+        if self._is_new(key or text):
+            tqdm.write(f"lightning_mi: {text}")
+
+    def warn(self, text: str, key: Hashable = None) -> None:
+        """Warn. Where warnings are errors the text is printed instead, since it must not end the run."""
+        if self._is_new(key or text):
+            try:
+                warnings.warn(f"lightning_mi: {text}", stacklevel=2)
+            except Warning:
+                tqdm.write(f"lightning_mi: {text}")
+
+    @contextmanager
+    def surviving(self, task: str) -> Iterator[None]:
+        """Turn a failure of `task` into one warning."""
+        try:
+            yield
+        except Exception as error:
+            self.warn(f"Could not {task}, and training goes on. {type(error).__name__}: {error}", task)
+
+    def _is_new(self, key: Hashable) -> bool:
+        new = key not in self._said
+        self._said.add(key)
+        return new and self._speaks

@@ -1,0 +1,87 @@
+"""The callback's arguments, checked."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_mi.activations.labelling import Labels
+from lightning_mi.activations.pooling import Pool, check_pool
+from lightning_mi.activations.selection import Layers
+from lightning_mi.estimators.arguments import whole
+from lightning_mi.estimators.layer import MAX_SAMPLES
+from lightning_mi.estimators.suite import Suite
+from lightning_mi.training.schedule import Schedule
+
+
+@dataclass
+class Settings:
+    """See `InformationPlaneCallback`. `data` is by split name, and None stands for the default choice."""
+
+    layers: Layers
+    suite: Suite
+    data: dict[str, Any] | None
+    num_samples: int
+    schedule: Schedule
+    pool: Pool
+    labels: Labels
+    forward: Callable[[Any, Any], Any] | None
+    snapshots: bool
+    gradients: bool
+    seed: int
+    prefix: str
+
+    def __post_init__(self) -> None:
+        self.num_samples, self.seed = whole("num_samples", self.num_samples, 2), whole("seed", self.seed, 0)
+        if self.num_samples > MAX_SAMPLES:
+            raise ValueError(
+                f"num_samples={self.num_samples:,} is over the limit of {MAX_SAMPLES:,}. Use fewer."
+            )
+        check_pool(self.pool)
+        if self.labels is True or not (isinstance(self.labels, int | str | None) or callable(self.labels)):
+            raise ValueError(
+                f"labels must be a key, an index or a function of the batch, False or None, not a "
+                f"{type(self.labels).__name__}. To give the labels themselves, use data=(inputs, labels)."
+            )
+        if self.forward is not None and not callable(self.forward):
+            raise ValueError(f"forward must be a function of (module, batch) or None, not {self.forward!r}.")
+        if not isinstance(self.prefix, str) or not re.fullmatch(r"\w[\w.-]*", self.prefix):
+            raise ValueError(f"prefix must be letters, digits, '_', '.' and '-', not {self.prefix!r}.")
+
+    def as_json(self) -> dict[str, Any]:
+        """What a History stores of them. Functions are stored by name."""
+        return {
+            **self.suite.settings(),
+            "layers": _plain(self.layers),
+            "num_samples": self.num_samples,
+            "every_n_epochs": self.schedule.every_n_epochs,
+            "every_n_steps": self.schedule.every_n_steps,
+            "pool": _plain(self.pool),
+            "labels": _plain(self.labels),
+            "forward": _plain(self.forward),
+            "snapshots": bool(self.snapshots),
+            "gradients": bool(self.gradients),
+            "seed": self.seed,
+            "prefix": self.prefix,
+        }
+
+    def check_continues(self, stored: dict[str, Any]) -> None:
+        """Bring a continued History's settings up to date. One name must not come to mean two estimators."""
+        now = self.as_json()
+        earlier = {estimator["name"]: estimator for estimator in stored["estimators"]}
+        for estimator in now["estimators"]:
+            before = earlier.setdefault(estimator["name"], estimator)
+            if {**before, "class": None} != {**estimator, "class": None}:
+                raise ValueError(
+                    f"The run that is being continued measured {before}, and now it is {estimator}. Give the new "
+                    "one another name=, or the callback another prefix= to begin a new history."
+                )
+        stored.update(now, estimators=list(earlier.values()))
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    if value is None or type(value) in (bool, int):
+        return value
+    return str(value) if isinstance(value, str) else [str(item) for item in value]

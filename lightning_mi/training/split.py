@@ -1,0 +1,127 @@
+"""One split's way from its source to activations: the probe, the plan and the labels."""
+
+import hashlib
+import itertools
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+
+from lightning_mi.activations.batches import count_samples
+from lightning_mi.activations.norms import Statistics
+from lightning_mi.activations.observing import Activations, observe
+from lightning_mi.activations.plan import Plan, make_plan
+from lightning_mi.activations.sandbox import untouched
+from lightning_mi.estimators.labels import label_codes
+from lightning_mi.history import Value
+from lightning_mi.training.gradients import gradient_values
+from lightning_mi.training.probe import Probe, draw_probe
+from lightning_mi.training.replay import Replay, ways
+from lightning_mi.training.settings import Settings
+from lightning_mi.training.sources import Source
+from lightning_mi.training.stream import Reservoir
+
+
+class Split:
+    """A source, and what has been made of it so far.
+
+    Attributes:
+        probe: None while a stream is still being sampled into `reservoir`.
+        plan: None until a step has been traced.
+        labels: The probe's class codes or None, and `label_note` says from where or why; once observed.
+    """
+
+    def __init__(self, trainer: Trainer, settings: Settings, source: Source) -> None:
+        self._trainer, self._settings = trainer, settings
+        self.source, self.name = source, source.split
+        self.reservoir = Reservoir(settings.num_samples, settings.seed, trainer.global_rank)
+        self.probe: Probe | None = None
+        self.plan: Plan | None = None
+        self.labels: np.ndarray | None = None
+        self.label_note = ""
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether its batches can only be sampled as the Trainer passes them."""
+        return self.source.population is None and self.source.loop is not None
+
+    @property
+    def file_name(self) -> str:
+        """Where a watched probe is stored. The split's name is the user's text, so it stays out of paths."""
+        return f"probe_{hashlib.sha256(self.name.encode()).hexdigest()[:8]}.pt"
+
+    def draw(self, earlier: list[int] | None) -> Probe:
+        """The probe of a source that is not watched."""
+        source, settings = self.source, self._settings
+        if source.population is not None:
+            probe = draw_probe(source.loader, source.population, settings.num_samples, settings.seed, earlier)
+        else:
+            with untouched(source.loader, getattr(source.loader, "__dict__", None), seed=settings.seed):
+                for data in source.loader:
+                    self.reservoir.offer(data)
+                    if self.reservoir.offered >= self.reservoir.span:
+                        break
+            probe = Probe(self.reservoir.batches([self.reservoir.kept]))
+        if sum(map(count_samples, probe.batches)) < 2:
+            raise ValueError(f"Split {self.name!r} has fewer than 2 samples. Pass other data=.")
+        return probe
+
+    def trace(self, probe: Probe) -> tuple[Replay, Plan]:
+        """The first way to run the module that yields layers, and what to read from it."""
+        settings, failures = self._settings, {}
+        labels = settings.labels
+        if labels is None and self.source.arrays:
+            labels = 1 if len(probe.batches[0].data) > 1 else False
+        for way in ways(self._trainer, self.source, settings.forward):
+            others: Any = [probe.smaller] if probe.smaller else probe.batches[1:4]
+            try:
+                runner = Replay(self._trainer, self.source, probe.transferred, way)
+                batches = itertools.chain(probe.batches[:1], others)
+                return runner, make_plan(runner, batches, settings.layers, settings.pool, labels)
+            except Exception as error:
+                failures[way if isinstance(way, str) else "forward="] = error
+        causes = {f"{type(error).__name__}: {error}": way for way, error in reversed(failures.items())}
+        raise ValueError(
+            f"InformationPlaneCallback cannot measure split {self.name!r}. "
+            + " ".join(f"With {way}, {cause}" for cause, way in reversed(causes.items()))
+            + "\nIf the step itself is at fault, pass forward=lambda module, batch: ... to run the model."
+        ) from next(iter(failures.values()))
+
+    def observe(self, probe: Probe, statistics: Statistics | None) -> Activations:
+        """The activations now. The first call also traces the step and reads the labels."""
+        if self.plan is None:
+            self._runner, self.plan = self.trace(probe)
+        first, seed = not self.label_note, self._settings.seed
+        found = observe(
+            self._runner, self.plan, probe.batches, seed, with_labels=first, statistics=statistics
+        )
+        if first and found.layers:
+            count = len(next(iter(found.layers.values())))
+            self.labels, self.label_note = self._classes(self.plan, found.labels, count)
+        return found
+
+    def gradients(self, probe: Probe) -> dict[str, dict[tuple[str, str], Value]]:
+        """Weight norms and gradient statistics by layer."""
+        runner = Replay(self._trainer, self.source, probe.transferred, "training_step")
+        return gradient_values(runner, probe.batches, self._settings.seed)
+
+    def _classes(self, plan: Plan, labels: np.ndarray | None, count: int) -> tuple[np.ndarray | None, str]:
+        where = plan.labels.description
+        if labels is None:
+            return None, where
+        try:
+            codes = label_codes(labels, count)
+        except ValueError as error:
+            return None, f"{where} is of no use: {str(error).rstrip('.')}"
+        if plan.labels.ignored is not None and (labels == plan.labels.ignored).any():
+            return None, f"{where} marks some samples as unlabelled"
+        guessed = self._settings.labels is None and not self.source.arrays
+        if guessed and count > 10 and codes.max() + 1 == count:
+            return None, f"{where} is different for every sample, like an index"
+        classes = int(codes.max()) + 1
+        if labels.dtype.kind == "f" and labels.size == count and len(np.unique(labels)) > classes:
+            return codes, f"{where}, in deciles"
+        return (
+            codes,
+            f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0",
+        )

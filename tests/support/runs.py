@@ -1,0 +1,120 @@
+"""Training with and without the callback, and comparing all that it must leave alone."""
+
+import copy
+import os
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
+
+from lightning_mi import InformationPlaneCallback, measure
+from tests.support.models import MLP, TRAIN, VAL
+
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+
+
+def loaders(model):
+    return DataLoader(model.dataset(TRAIN), 16, shuffle=True), DataLoader(model.dataset(VAL), 16)
+
+
+def seed(value=0):
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+
+
+@dataclass
+class Run:
+    model: Any
+    trainer: Any
+    callback: Any
+
+    @property
+    def frame(self):
+        return self.callback.history.to_frame()
+
+    @property
+    def steps(self):
+        return self.frame.step.unique().tolist()
+
+
+def make_trainer(folder, callbacks, package=pl, **options):
+    defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, "accelerator": ACCELERATOR}
+    return package.Trainer(
+        default_root_dir=folder, callbacks=callbacks, **{"devices": 1, **QUIET, **defaults, **options}
+    )
+
+
+def fit(folder, kind=MLP, callback=None, data=loaders, extra=tuple, ckpt_path=None, **options):
+    """`callback` is its arguments, or False for a run without it. `extra()` gives other callbacks."""
+    seed()
+    model = kind()
+    callback = None if callback is False else InformationPlaneCallback(**(callback or {}))
+    trainer = make_trainer(folder, [*extra(), *filter(None, [callback])], **options)
+    given = data(model)
+    trainer.fit(model, *(given if isinstance(given, tuple) else [given]), ckpt_path=ckpt_path)
+    return Run(model, trainer, callback)
+
+
+def footprint(run):
+    """Everything that must not depend on the callback."""
+    model, trainer = run.model, run.trainer
+    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules()]
+    return {
+        "weights": {name: value.clone() for name, value in model.state_dict().items()},
+        "gradients": [p.grad for p in model.parameters()],
+        "optimisers": [copy.deepcopy(optimizer.state_dict()["state"]) for optimizer in trainer.optimizers],
+        "flags": [
+            [m.training for m in model.modules()],
+            [p.requires_grad for p in model.parameters()],
+            hooks,
+        ],
+        "random": [torch.get_rng_state(), torch.tensor(np.random.get_state()[1]), np.random.get_state()[2]],
+        "python": list(random.getstate()[1]),
+        "cuda": torch.cuda.get_rng_state_all() if ACCELERATOR == "cuda" else [],
+        "metrics": {
+            key: value for key, value in trainer.callback_metrics.items() if not key.startswith("mi")
+        },
+        "outputs": list(model.outputs),
+        "attributes": len(vars(model)),
+        "steps": trainer.global_step,
+    }
+
+
+def fit_untouched(folder, kind=MLP, callback=None, **options):
+    """The run with the callback, after checking that it equals one without, to the bit."""
+    plain = footprint(fit(folder / "plain", kind, False, **options))
+    run = fit(folder, kind, callback, **options)
+    torch.testing.assert_close(footprint(run), plain, rtol=0, atol=0)
+    return run
+
+
+def assert_right(frame, model, rows=VAL, step=None, tolerance=1e-3):
+    """One measurement, by default the last, against `measure` on the layers computed by hand."""
+    frame = frame[frame.step == (frame.step.max() if step is None else step)]
+    with torch.no_grad():
+        layers = model.eval().reference(rows)
+    assert frame.layer.unique().tolist() == list(layers)
+    labels = None if model.labels is None else model.labels[rows]
+    for name, t in layers.items():
+        found = frame[frame.layer == name].set_index(["estimator", "quantity"]).value
+        assert (("decoder", "i_ty") in found) == (labels is not None)
+        if t is not None:
+            expected = measure(t, labels)
+            for key in ("kernel", "i_xt"), ("dbscan_sweep", "log_clusters"):
+                assert found[key] == pytest.approx(expected[key[0]][key[1]], abs=tolerance), (name, key)
+            if labels is not None:
+                assert found["decoder", "i_ty"] == pytest.approx(
+                    expected["decoder"]["i_ty"], abs=20 * tolerance
+                )
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
