@@ -18,7 +18,8 @@ def column_codes(table: np.ndarray) -> np.ndarray:
         codes = np.empty((columns, count), np.min_scalar_type(high - low))
         # Tiles keep the transposition in cache.
         for start in range(0, count, 256):
-            codes[:, start : start + 256] = (table[start : start + 256].astype(np.int64) - low).T
+            tile = slice(start, start + 256)
+            np.subtract(table[tile].T, low, out=codes[:, tile], dtype=np.int64, casting="unsafe")
         return codes
     codes = np.empty((columns, count), np.min_scalar_type(count))
     for column in range(columns):

@@ -70,9 +70,7 @@ class Method:
         seen = [int(code.max()) + 1 for code in codes]
         if self.alphabet is None:
             return seen
-        sizes: list = (
-            list(self.alphabet) if isinstance(self.alphabet, Sequence) else [self.alphabet] * len(seen)
-        )
+        sizes: list = list(self.alphabet) if np.iterable(self.alphabet) else [self.alphabet] * len(seen)
         if len(sizes) != len(seen) or not all(
             isinstance(size, Integral) and int(size) >= least for size, least in zip(sizes, seen, strict=True)
         ):

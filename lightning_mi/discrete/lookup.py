@@ -62,7 +62,10 @@ class LookupClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """(n,) labels."""
         counts, which, matched = self._match(X)
-        labels = self.classes_[counts.argmax(axis=1)[which]]
+        # SciPy's own argmax loops over the rows in Python.
+        cells = counts.tocoo()
+        commonest = cells.col[np.lexsort((cells.col, -cells.data, cells.row))[counts.indptr[:-1]]]
+        labels = self.classes_[commonest[which]]
         unseen = matched < self.n_features_in_
         if self.unseen == "fallback" or not unseen.any():
             return labels

@@ -14,7 +14,7 @@ from lightning_mi.discrete.counting import code_information, pair_codes
 from lightning_mi.discrete.features import column_scores
 from lightning_mi.discrete.fitting import read_features, read_labels
 from lightning_mi.discrete.ranking import best_first, greedy_order
-from lightning_mi.discrete.symbols import to_table
+from lightning_mi.discrete.symbols import to_array, to_table
 
 
 class FeatureSelector(SelectorMixin, BaseEstimator):
@@ -38,6 +38,7 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
     """
 
     selected_: np.ndarray
+    joint_information_: np.ndarray
 
     def __init__(self, k: int = 10, *, by: Literal["information", "accuracy", "joint"] = "information"):
         self.k = k
@@ -62,6 +63,11 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
             patterns = pair_codes(patterns, column.astype(np.int64))
             self.joint_information_[place] = code_information(patterns, labels)
         return self
+
+    def transform(self, X: Any) -> Any:
+        """The (n, k) chosen columns of X."""
+        # scikit-learn would turn the numbers in a list that also holds strings into text.
+        return super().transform(to_array(X, "X") if isinstance(X, list | tuple) else X)
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)

@@ -103,37 +103,39 @@ def check_lengths(**arrays: np.ndarray) -> None:
 
 def _from_frame(frame: pd.DataFrame) -> np.ndarray:
     dtypes = set(frame.dtypes)
-    native = all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    if native and (len(dtypes) <= 1 or all(dtype.kind == "f" for dtype in dtypes)):
+    if len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes):
         return frame.to_numpy()
-    if native and all(dtype.kind in "biu" and dtype != np.uint64 for dtype in dtypes):
-        return frame.to_numpy(np.result_type(*dtypes))
-    # A common numeric dtype would round large integers.
-    array = np.empty(frame.shape, object)
-    for place, (_, column) in enumerate(frame.items()):
-        if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype.kind == "f":
-            # Declared categories are symbols, even a dose of 0.5.
-            column = column.cat.rename_categories(lambda value: value if value % 1 == 0 else str(value))
-        array[:, place] = column.astype(object).to_numpy()
-    return array
+    columns = [_named_fractions(column) for _, column in frame.items()]
+    arrays = [column.to_numpy() for column in columns]
+    if all(array.dtype.kind in "biuf" for array in arrays) and _is_exact(numeric := np.stack(arrays).T):
+        return numeric
+    return np.stack([column.astype(object).to_numpy() for column in columns]).T
+
+
+def _named_fractions(column: pd.Series) -> pd.Series:
+    """Declared categories are symbols, even a dose of 0.5."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype.kind == "f":
+        return column.cat.rename_categories(lambda value: value if value % 1 == 0 else str(value))
+    return column
 
 
 def _from_list(items: list[Any], name: str) -> np.ndarray:
     items = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
+    ragged = f"The rows of {name} differ in length. Pad them, or make each a tuple to count it as one symbol."
     try:
         array = np.array(items, object)
-        kinds = set(map(type, array.flat))
-        if any(issubclass(kind, list | np.ndarray) for kind in kinds):
-            raise ValueError("ragged")
     except ValueError as error:
-        raise ValueError(
-            f"The rows of {name} differ in length. Pad them, or make each a tuple to count it as one symbol."
-        ) from error
-    if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
-        numeric = np.array(items)
-        if numeric.dtype.kind != "f" or not (np.abs(numeric, dtype=float) >= _EXACT_IN_FLOAT).any():
-            return numeric
-    return array
+        raise ValueError(ragged) from error
+    kinds = set(map(type, array.flat))
+    if any(issubclass(kind, list | np.ndarray) for kind in kinds):
+        raise ValueError(ragged)
+    numbers = all(issubclass(kind, int | float | np.number | np.bool_ | torch.Tensor) for kind in kinds)
+    return numeric if numbers and _is_exact(numeric := np.array(items)) else array
+
+
+def _is_exact(array: np.ndarray) -> bool:
+    """False if large integers may have been rounded on their way into a common float type."""
+    return array.dtype != np.float64 or not (np.abs(array) >= _EXACT_IN_FLOAT).any()
 
 
 def _is_fractional(symbol: Any, name: str) -> bool:

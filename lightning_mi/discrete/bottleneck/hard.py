@@ -82,10 +82,10 @@ def _move_rows(table: np.ndarray, assignment: np.ndarray, count: int, beta: floa
     """
     clusters, sizes = np.zeros((count, table.shape[1])), np.zeros(count)
     for row in range(len(table)):
-        for label in range(table.shape[1]):
-            clusters[assignment[row], label] += table[row, label]
+        for column in range(table.shape[1]):
+            clusters[assignment[row], column] += table[row, column]
         sizes[assignment[row]] += table[row].sum()
-    costs, used, moved = np.empty(count), assignment.max() + 1, False
+    costs, used, moved = np.empty(count), int(assignment.max()) + 1, False
     for row in range(len(table)):
         cells, home = table[row], assignment[row]
         mass, support = cells.sum(), np.nonzero(cells)[0]

@@ -1,6 +1,7 @@
 """The joint distribution that a bottleneck compresses, from a table or from samples."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,13 @@ def _sorted_codes(array: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]
     symbols = array[np.unique(codes, return_index=True)[1]]
     keys = symbols.reshape(len(symbols), -1)
     if keys.dtype == object:
-        keys = pd.factorize(keys.ravel(), sort=True)[0].reshape(keys.shape)
+        cells = keys.ravel().tolist()
+        rank = {cell: place for place, cell in enumerate(sorted(set(cells), key=_sort_key))}
+        keys = np.reshape([rank[cell] for cell in cells], keys.shape)
     order = np.lexsort(keys.T[::-1])
     return np.argsort(order)[codes], symbols[order]
+
+
+def _sort_key(symbol: Any) -> tuple[bool, Any]:
+    """Numbers by value, then all else by its text, since symbols of unlike types cannot be compared."""
+    return (False, symbol) if isinstance(symbol, Real) else (True, str(symbol))

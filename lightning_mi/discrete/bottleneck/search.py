@@ -1,6 +1,5 @@
 """The search for the best bottleneck: restarts, and sharing solutions along the curve."""
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -41,8 +40,9 @@ def information_bottleneck(
         deterministic: Minimise H(T) − β·I(T;Y) instead, which gives each x a single cluster.
         clusters: The most that T may use. None sets no limit.
         restarts: Random starts, beside the one from the finest partition.
-        max_iter: Rounds allowed for each start. If the best one needs more, a `ConvergenceWarning` says so.
-        tol: The soft form has converged when an update moves q(t, y) by less than this in total.
+        max_iter: Rounds allowed for each start. If one needs more, a `ConvergenceWarning` says so.
+        tol: The soft form has converged when an update moves q(t, y) by less than this in total, or 50
+            rounds lower the objective by less than this many bits.
         seed: For the random starts.
 
     >>> result = information_bottleneck([[0.45, 0.05], [0.05, 0.45]], beta=2)
@@ -107,11 +107,12 @@ class _Search:
         table, most, random = joint.table, self.most(joint), np.random.default_rng(self.seed)
         mass = table.sum(axis=1)
         yield table[np.argsort(-mass, kind="stable")[:most]]
-        for size in np.geomspace(most, min(2, most), self.restarts + 1)[1:]:
-            rows = random.choice(
-                len(table), math.ceil(size - 1e-9), replace=False, p=np.sqrt(mass) / np.sqrt(mass).sum()
-            )
-            yield table[rows] / mass[rows, None]
+        chances = np.sqrt(mass) / np.sqrt(mass).sum()
+        for size in np.geomspace(most, min(2, most), self.restarts):
+            rows = random.choice(len(table), round(size), replace=False, p=chances)
+            # Blended with p(y), because the iteration may never leave a q(y|t) of exactly 0.
+            blend = random.uniform(0, 0.3, (len(rows), 1))
+            yield (1 - blend) * table[rows] / mass[rows, None] + blend * table.sum(axis=0)
 
     def run(self, joint: Joint, start: np.ndarray, beta: float) -> Bottleneck:
         """The local minimum reached from a table of q(t, y). Its encoder has a row for each pooled row."""
@@ -141,8 +142,7 @@ def _solve(x: Any, y: Any, betas: list[float], search: _Search) -> BottleneckCur
         best = _describe(joint, np.ones((rows, 1)), beta, True, 0)
         # I(T;Y) ≤ I(X;T), so up to β = 1 nothing beats a single cluster.
         for start in search.starts(joint) if beta > 1 else ():
-            found = search.run(joint, start, beta)
-            best = found if _beats(found, best) else best
+            best = _better(search.run(joint, start, beta), best)
         points.append(best)
 
     improved = True
@@ -150,10 +150,9 @@ def _solve(x: Any, y: Any, betas: list[float], search: _Search) -> BottleneckCur
         improved = False
         for place, point in enumerate(points):
             rival = min((replace(other, beta=point.beta) for other in points), key=lambda p: p.objective)
-            if _beats(rival, point, slack=0):
+            if _beats(rival, point):
                 found = search.run(joint, (mass @ rival.encoder)[:, None] * rival.decoder, point.beta)
-                if _beats(found, point, slack=0):
-                    points[place], improved = found, True
+                points[place], improved = _better(found, point), improved or _beats(found, point)
 
     if unsettled := [f"{point.beta:g}" for point in points if not point.converged]:
         message = f"The bottleneck did not converge at beta = {', '.join(unsettled)}. Raise max_iter."
@@ -161,12 +160,14 @@ def _solve(x: Any, y: Any, betas: list[float], search: _Search) -> BottleneckCur
     return BottleneckCurve(_unpool(joint, point, search.deterministic) for point in points)
 
 
-def _beats(new: Bottleneck, old: Bottleneck, slack: float = 1e-7) -> bool:
-    """Lower by more than rounding; or as low, within `slack` bits, and converged where the old one is not."""
-    gain, rounding = old.objective - new.objective, 1e-10 + 1e-14 * old.beta
-    if new.converged == old.converged:
-        return gain > rounding
-    return gain > rounding + (-slack if new.converged else slack)
+def _beats(new: Bottleneck, old: Bottleneck) -> bool:
+    """Lower by more than rounding."""
+    return old.objective - new.objective > 1e-10 + 1e-14 * old.beta
+
+
+def _better(new: Bottleneck, old: Bottleneck) -> Bottleneck:
+    """A run that was cut short might have won, so it counts against convergence even when it loses."""
+    return replace(new if _beats(new, old) else old, converged=new.converged and old.converged)
 
 
 def _describe(joint: Joint, encoder: np.ndarray, beta: float, converged: bool, rounds: int) -> Bottleneck:

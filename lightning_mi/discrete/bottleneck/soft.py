@@ -7,6 +7,7 @@ from lightning_mi.discrete.counting import row_codes
 
 # Stands for log 0 without making 0 · log 0 a NaN.
 _TINY = 1e-300
+_PATIENCE = 50
 
 
 def soft_encoder(
@@ -18,13 +19,13 @@ def soft_encoder(
     and Roland), and the jump is kept only if it lowers the objective.
 
     Returns:
-        The (m, K′) encoder, the number of rounds, and whether q(t, y) came to move by less than `tol`.
+        The (m, K′) encoder, the number of rounds, and whether it settled to within `tol`.
     """
     mass = table.sum(axis=1)
     conditional = table / mass[:, None]
 
     def step(clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """The next q(t, y), the encoder that gives it, and the objective up to a constant."""
+        """The next q(t, y), the encoder that gives it, and the objective in nats over β, up to a constant."""
         logs = np.log(np.maximum(clusters, _TINY))
         log_sizes = np.log(np.maximum(clusters, _TINY).sum(axis=1))
         encoder = conditional @ (logs - log_sizes[:, None]).T
@@ -40,11 +41,16 @@ def soft_encoder(
         encoder /= sums[:, None]
         return encoder.T @ table, encoder, -float(mass @ (best + (top + np.log(sums)) / beta))
 
-    longest = 4.0
+    longest, earlier = 4.0, np.inf
     for rounds in range(1, max_iter + 1):
         clusters = _merge_twins(clusters, beta)
-        once, encoder, _ = step(clusters)
-        if np.abs(once - clusters).sum() < tol:
+        once, encoder, objective = step(clusters)
+        settled = np.abs(once - clusters).sum() < tol
+        # Two nearly equal clusters can trade weight for ever along a floor that is as good as flat.
+        if rounds % _PATIENCE == 0:
+            settled |= (earlier - objective) * beta / np.log(2) < tol
+            earlier = objective
+        if settled:
             return encoder[:, once.any(axis=1)], rounds, True
         twice, _, objective = step(once)
         jump, at_limit = _extrapolate(clusters, once, twice, longest)

@@ -14,8 +14,8 @@ class Bottleneck:
         beta: What a bit about Y is worth, in bits about X.
         i_xt: I(X;T) in bits, which is H(T) for the deterministic form.
         i_ty: I(T;Y) in bits.
-        converged: Whether the run that found this encoder settled within `max_iter` rounds.
-        iterations: The rounds that run took.
+        converged: Whether every start settled within `max_iter` rounds.
+        iterations: The rounds that the best start took; 0 if none beat a single cluster.
         encoder: (|X|, K) q(t|x), a row for each of `x_symbols`. A symbol that never occurs gets q(t), or
             the largest cluster in the deterministic form.
         decoder: (K, |Y|) q(y|t), a column for each of `y_symbols`.
