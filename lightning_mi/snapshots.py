@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import posixpath
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import safetensors.torch
 import torch
 
 from lightning_mi import files
+from lightning_mi.history import History
 
 FOLDER_NAME = "snapshots"
 FORMAT_VERSION = 1
@@ -23,9 +25,9 @@ _LARGEST_HEADER = 1 << 24
 
 @dataclass(frozen=True)
 class Activations:
-    """A snapshot's content: (n, d) tensors by layer in execution order, and class codes or None."""
+    """(n, d) tensors or arrays by layer in execution order, and class codes or None."""
 
-    layers: dict[str, torch.Tensor]
+    layers: dict[str, Any]
     labels: np.ndarray | None
     second_passes: dict[str, torch.Tensor]
 
@@ -107,6 +109,30 @@ def list_snapshots(folder: files.Folder) -> list[Snapshot]:
         facts = _facts(folder, name)
         moment = facts["epoch"], facts["step"]
         snapshots.append(Snapshot(folder, name, *moment, facts["split"], tuple(facts["layers"])))
+    return snapshots
+
+
+def snapshots_of(history: History) -> list[Snapshot]:
+    """The snapshots of a loaded History's measurements.
+
+    Others may lie beside them: one written just before a kill, or those past a checkpoint that was resumed.
+    """
+    if history.folder is None:
+        raise ValueError("This History does not know its folder. Give the run's log folder in its place.")
+    epochs: dict[int, list[float]] = {}
+    for epoch, step in history.tables["history"].moments:
+        epochs.setdefault(step, []).append(epoch)
+    # A spreadsheet may have rounded the History's epochs.
+    snapshots = [
+        snapshot
+        for snapshot in list_snapshots(history.folder)
+        if snapshot.split in history.meta["splits"]
+        and any(math.isclose(epoch, snapshot.epoch, abs_tol=1e-4) for epoch in epochs.get(snapshot.step, []))
+    ]
+    if not snapshots:
+        raise FileNotFoundError(
+            f"{history.folder} has no snapshots. Train with InformationPlaneCallback(snapshots=True)."
+        )
     return snapshots
 
 

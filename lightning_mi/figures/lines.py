@@ -76,7 +76,7 @@ def draw_ceilings(
         return 0.0
     name, value = ceilings[-1]
     if named:
-        text = f"{name} = {value:.3g}" if value - ceilings[0][1] < 0.005 else name
+        text = f"{name} = {value:.2f}" if value - ceilings[0][1] < 0.005 else name
         style: dict[str, Any] = {"fontsize": SMALL, "color": GREY, "va": "bottom", **PLAIN}
         if upright:
             place = ax.get_xaxis_transform()
@@ -86,8 +86,10 @@ def draw_ceilings(
     return value
 
 
-def limits(low: float, high: float, ceiling: float, room: float = 0.1) -> tuple[float, float]:
-    """An axis in bits from 0 to above the ceiling, widened for any value beyond either."""
-    low, high = min(low, 0.0), max(high, ceiling)
+def limits(
+    low: float, high: float, ceiling: float, room: float = 0.1, floor: float = 0
+) -> tuple[float, float]:
+    """An axis in bits from the floor to above the ceiling, widened for any value beyond either."""
+    low, high = min(low, floor), max(high, ceiling)
     span = high - low or 1.0
     return low - 0.03 * span, low + (1 + room) * span

@@ -22,7 +22,10 @@ def place_names(
         spots = anchor + directions * gaps[:, None] + to_edge
         covered = (np.abs(spots[:, None] - marks) < half + 2).all(2).sum(1)
         clashes = (np.abs(spots[:, None] - centres[:number]) < half + halves[:number]).all(2).sum(1)
+        leaders = anchor + (directions * gaps[:, None])[:, None] * np.linspace(0.2, 1, 8)[:, None]
+        crossings = (np.abs(leaders[:, :, None] - centres[:number]) < halves[:number]).all(3).any(1).sum(1)
         outside = (np.maximum(half - spots, 0) + np.maximum(spots + half - room, 0)).sum(1)
-        cost = gaps + 25 * np.sqrt(covered) + 500 * clashes + 30 * outside
-        centres[number], halves[number] = spots[cost.argmin()], half
+        best = (gaps + 25 * np.sqrt(covered) + 500 * clashes + 100 * crossings + 30 * outside).argmin()
+        centres[number], halves[number] = spots[best], half
+        marks = np.concatenate([marks, leaders[best]])
     return centres

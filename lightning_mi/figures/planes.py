@@ -117,25 +117,29 @@ def _draw(
         for panel, group in zip(axes, groups, strict=True)
     ]
     (left, bottom), (right, top), ceiling = extent.min(0), extent.max(0), np.max(tops, 0)
-    for panel, group, some in zip(axes, groups, drawn, strict=True):
+    for panel, group, some, own_ceilings in zip(axes, groups, drawn, tops, strict=True):
         panel.set(xlim=limits(left, right, ceiling[0], 0.07), ylim=limits(bottom, top, ceiling[1]))
         style.dress(panel, x.label, y.label, group[0].label if len(group) == 1 else "")
-        style.legend(panel, _keys(group, some), loc="lower right", bbox_to_anchor=(0.92, 0))
-        inches = np.array(_PANEL) - 0.2 if ax is None else panel.bbox.size / figure.dpi * [0.85, 1]
-        name_ends(panel, some, 72 * inches, ceiling)
-    bar = axes[0].figure.colorbar(ScalarMappable(scale.norm, colours), ax=axes, aspect=28, pad=0.02)
+        inches = np.array(_PANEL) - 0.2 if ax is None else np.array(panel.bbox.size) / figure.dpi * [0.85, 1]
+        name_ends(panel, some, 72 * inches, np.array(own_ceilings))
+    keys = _keys(tracks, every, overlaid=len(groups) < len(tracks))
+    if ax is None:
+        style.legend(figure, keys, loc="outside lower center", ncols=2)
+    else:
+        style.legend(axes[0], keys, loc="best")
+    bar = style.colour_bar(axes, ScalarMappable(scale.norm, colours), "Epoch")
     ticks, labels = scale.ticks()
     bar.set_ticks(ticks, labels=labels)
     bar.minorticks_off()
-    style.dress(bar.ax, y="Epoch")
-    bar.ax.spines["outline"].set_visible(False)
     style.annotate(figure, axes, notes, ax is None)
     return figure, axes, every
 
 
-def _keys(tracks: Sequence[Track], trajectories: Sequence[Trajectory]) -> list[tuple[Artist, str]]:
+def _keys(
+    tracks: Sequence[Track], trajectories: Sequence[Trajectory], overlaid: bool
+) -> list[tuple[Artist, str]]:
     keys: list[tuple[Artist, str]] = []
-    for kind, track in enumerate(tracks if len(tracks) > 1 else []):
+    for kind, track in enumerate(tracks if overlaid else []):
         marker = MARKERS[kind % len(MARKERS)]
         keys.append((Line2D([], [], ls="", marker=marker, ms=4, color=style.GREY), track.label))
     if any(trajectory.reach.any() for trajectory in trajectories):

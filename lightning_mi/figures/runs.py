@@ -8,6 +8,7 @@ from typing import Any
 from lightning_mi import files
 from lightning_mi.history import History
 from lightning_mi.history.finding import FOLDER_NAME, find_histories, find_history
+from lightning_mi.history.selecting import select
 
 Run = History | files.Folder
 Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
@@ -81,3 +82,20 @@ def obstacle(first: History, second: History, split: str) -> str | None:
 
 def _widths(facts: Mapping[str, Any]) -> dict[str, int]:
     return {name: layer["width"] for name, layer in facts["layers"].items()}
+
+
+def one_split(history: History, split: str | None) -> str:
+    """The named split, or else "val" if there is one, or else the first."""
+    present = list(history.meta["splits"])
+    if not present:
+        raise ValueError("There is nothing to draw: the history has no measurements.")
+    if split is not None:
+        return select("split", split, present)[0]
+    return "val" if "val" in present else present[0]
+
+
+def chosen_radii(history: History, split: str, layer: str) -> dict[str, float]:
+    """The ε that each DBSCAN estimator used on a layer."""
+    return {
+        name: learnt["eps"] for name, learnt in history.calibrations(split, layer).items() if "eps" in learnt
+    }

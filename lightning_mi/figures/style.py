@@ -11,6 +11,8 @@ import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -96,6 +98,16 @@ def legend(owner: Axes | Figure, entries: Iterable[tuple[Artist, str]], **option
         made = owner.legend(handles, ["name"] * len(pairs), fontsize=SMALL, frameon=False, **options)
         for text, label in zip(made.get_texts(), labels, strict=True):
             text.set(text=label, **PLAIN)
+
+
+def colour_bar(axes: Sequence[Axes], colours: ScalarMappable, label: str) -> Colorbar:
+    """A bar beside the panels, which stays a drawing in vector output."""
+    bar = axes[0].figure.colorbar(colours, ax=axes, aspect=28, pad=0.02)
+    dress(bar.ax, y=label)
+    bar.ax.spines["outline"].set_visible(False)
+    if bar.solids:
+        bar.solids.set(rasterized=False, edgecolor="face", linewidth=0.2)
+    return bar
 
 
 def saturated_key() -> tuple[Artist, str]:

@@ -78,7 +78,10 @@ def draw_curves(
         dress(panel, "Epoch", series.label)
         if series.in_bits:
             low, high = panel.dataLim.intervaly
-            panel.set_ylim(limits(low, high, draw_ceilings(panel, tracks, series)))
+            ceiling = draw_ceilings(panel, tracks, series)
+            # The cluster proxies start a bit below their ceiling, and seldom come near 0.
+            floor = max(0, ceiling - 2) if series.quantity in ("log_clusters", "cluster_entropy") else 0
+            panel.set_ylim(limits(low, high, ceiling, floor=floor))
         else:
             _log_if_wide(panel)
     entries = [(Line2D([], [], color=palette[layer], lw=1.6), layer) for layer in shown]

@@ -102,6 +102,10 @@ class History:
                         "random": reading.random or known.get(layer, {}).get("random", False),
                         "calibrations": self.calibrations(split, layer) | reading.calibrations,
                     }
+            # A layer that could not be measured at first still takes its place in the order of execution.
+            known = self.meta["splits"][split]["layers"]
+            if known.keys() <= layers.keys():
+                self.meta["splits"][split]["layers"] = {name: known[name] for name in layers if name in known}
         self.tables["history"].add(epoch, step, values)
         self.tables["radii"].add(epoch, step, radii)
         self.tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})

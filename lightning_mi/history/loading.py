@@ -13,6 +13,7 @@ from lightning_mi.history.parsing import RowParser, as_arrays, data_lines
 from lightning_mi.history.saving import FORMAT_VERSION
 from lightning_mi.history.table import Key, Table
 
+_BOOKKEEPING = ("order", "rows", "tables", "staged")
 _ADVICE = "Restore the original, and edit a copy or the table from History.to_frame()."
 
 
@@ -37,11 +38,24 @@ def read_meta(folder: files.Folder) -> dict[str, Any]:
         raise ValueError(f"{source} is cut off or is not JSON ({error}). Restore the original.") from None
     if isinstance(meta, dict) and isinstance(meta.get("format_version"), int):
         check_version(meta["format_version"], source)
-        if all(isinstance(meta.get(key), dict) for key in ("settings", "splits", "rows", "tables")):
+        if _is_whole(meta):
             return meta
     raise ValueError(
         f"{source} was not written by lightning_mi, or has lost entries. Give a run's log folder."
     )
+
+
+def _is_whole(meta: Mapping[str, Any]) -> bool:
+    try:
+        splits = [(meta["splits"][split], layers) for split, layers in meta["order"]]
+        return all(isinstance(meta[key], dict) for key in ("settings", "rows", "tables")) and all(
+            isinstance(facts["num_samples"], int)
+            and isinstance(facts["label_entropy"], float | int | None)
+            and all(isinstance(facts["layers"][name]["width"], int) for name in layers)
+            for facts, layers in splits
+        )
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def load_folder(folder: files.Folder, tables: Mapping[str, Table]) -> dict[str, Any]:
@@ -64,7 +78,11 @@ def load_folder(folder: files.Folder, tables: Mapping[str, Table]) -> dict[str, 
                 "a save. They are left out.",
                 stacklevel=3,
             )
-    return {key: value for key, value in meta.items() if key not in ("rows", "tables", "staged")}
+    splits = {}
+    for split, layers in meta["order"]:
+        facts = meta["splits"][split]
+        splits[split] = facts | {"layers": {name: facts["layers"][name] for name in layers}}
+    return {key: value for key, value in meta.items() if key not in _BOOKKEEPING} | {"splits": splits}
 
 
 def _read_table(folder: files.Folder, name: str, staged: str | None) -> bytes | None:

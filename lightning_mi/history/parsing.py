@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -79,8 +80,8 @@ class RowParser:
         names = tuple(map(unescape, cells))
         if names in self._exact:
             return self._exact[names]
-        loose = [unescape(cell.strip()).strip().lower() for cell in cells]
-        alike = [place for key, place in self._exact.items() if [k.strip().lower() for k in key] == loose]
+        loose = [_loosely(unescape(cell.strip())) for cell in cells]
+        alike = [place for key, place in self._exact.items() if list(map(_loosely, key)) == loose]
         if len(alike) != 1:
             described = ", ".join(f"{a} {b!r}" for a, b in zip(self._columns, names, strict=True))
             hint = " (save it as CSV UTF-8)" if "\ufffd" in described else ""
@@ -93,6 +94,10 @@ def as_arrays(rows: Iterator[Row]) -> Rows:
     kinds = np.dtype(list(zip(Rows._fields, (float, np.int64, np.int64, float, bool), strict=True)))
     table = np.fromiter(rows, kinds)
     return Rows(*(table[field] for field in Rows._fields))
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().lower()
 
 
 def _number(column: str, cell: str) -> float:

@@ -46,7 +46,9 @@ class FolderWriter:
             contents[f"{name}.csv"] = content = _encode(table, rows, header=not before)
             size, fingerprint = state.size + len(content), state.fingerprint.adding(rows)
             written[name] = _Written(len(table.moments), size, fingerprint)
-        record = {**meta, "rows": {}, "tables": {}}
+        # Tools that format JSON may sort its keys, so the order of execution is a list too.
+        order = [[split, list(facts["layers"])] for split, facts in meta["splits"].items()]
+        record = {**meta, "order": order, "rows": {}, "tables": {}}
         for name, (_, _, fingerprint) in written.items():
             record["rows"][name] = fingerprint.rows
             sums = {"key_sum": fingerprint.keys, "value_sum": fingerprint.values}

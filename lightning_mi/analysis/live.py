@@ -1,0 +1,69 @@
+"""What an analysis takes over from the run that it measures again."""
+
+import warnings
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from lightning_mi.estimators import Estimator, catalogue
+from lightning_mi.history import History, Value
+
+_NOT_FROM_ACTIVATIONS = ("weights", "gradient")
+
+
+class LiveRun:
+    """A run's estimators, and the values that its snapshots cannot give again."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.estimators: list[Estimator] = []
+        self.foreign = []
+        for description in history.meta["settings"].get("estimators", []):
+            try:
+                self.estimators.append(catalogue.rebuild(description))
+            except (ValueError, TypeError):
+                self.foreign.append(description)
+        table = history.tables["history"]
+        self._series, (self._values, self._flags) = table.series, table.dense()
+        self._moments = np.array(table.moments).reshape(-1, 2)
+        self._losses = history.loss_frame()
+
+    def loss(self, epoch: float, step: int) -> float | None:
+        """The loss that was recorded at a moment."""
+        rows = self._losses[(self._losses.step == step) & np.isclose(self._losses.epoch, epoch, 0, 1e-4)]
+        return float(rows.loss.iloc[0]) if len(rows) else None
+
+    def kept(
+        self, epoch: float, step: int, split: str, copied: Collection[str]
+    ) -> dict[str, dict[tuple[str, str], Value]]:
+        """By layer, the values of weights, gradients and the `copied` estimators at a moment."""
+        row = np.abs(self._moments - [epoch, step]).sum(1).argmin()
+        kept: dict[str, dict[tuple[str, str], Value]] = {}
+        for place, (its_split, layer, estimator, quantity) in enumerate(self._series):
+            value = Value(self._values.item(row, place), self._flags.item(row, place))
+            wanted = its_split == split and (estimator in _NOT_FROM_ACTIVATIONS or estimator in copied)
+            if wanted and not np.isnan(value.value):
+                kept.setdefault(layer, {})[estimator, quantity] = value
+        return kept
+
+    def calibrations(
+        self, split: str, layer: str, estimators: Sequence[Estimator]
+    ) -> dict[str, dict[str, float]]:
+        """What those of `estimators` that the run also used learnt from a layer."""
+        same = [estimator.name for estimator in estimators if estimator in self.estimators]
+        return {
+            name: learnt for name, learnt in self.history.calibrations(split, layer).items() if name in same
+        }
+
+    def starts_before(self, step: int) -> bool:
+        """Whether the run measured before a step."""
+        return bool(self._moments[0, 1] < step)
+
+    def warn_of_gaps(self, measured: int) -> None:
+        """Say how many measurements have no snapshot."""
+        if measured < len(self.history):
+            warnings.warn(
+                f"{len(self.history) - measured} of the run's {len(self.history)} measurements have no "
+                "snapshot, and are left out.",
+                stacklevel=3,
+            )

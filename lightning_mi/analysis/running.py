@@ -1,0 +1,229 @@
+"""`analyze`: from stored activations to a History."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from lightning_mi import files
+from lightning_mi.analysis.arrays import array_paths, stored_arrays
+from lightning_mi.analysis.choosing import by_name, listed, with_settings
+from lightning_mi.analysis.live import LiveRun
+from lightning_mi.analysis.source import Stored
+from lightning_mi.discrete.counting import code_entropy
+from lightning_mi.estimators import Estimator, default_estimators
+from lightning_mi.estimators.suite import Suite
+from lightning_mi.history import History, LayerReading
+from lightning_mi.history.finding import FOLDER_NAME
+from lightning_mi.history.selecting import Names, select
+from lightning_mi.snapshots import FOLDER_NAME as SNAPSHOTS
+from lightning_mi.snapshots import snapshots_of
+
+Numbers = float | Iterable[float] | None
+
+
+def analyze(
+    source: files.Folder | Iterable[files.Folder],
+    output: files.Folder | None = None,
+    *,
+    estimators: Estimator | str | Iterable[Estimator | str] | None = None,
+    eps: float | str | Iterable[float | str] | None = None,
+    eps_factor: Numbers = None,
+    width: Numbers = None,
+    bins: int | Iterable[int] | None = None,
+    range: tuple[float, float] | None = None,
+    sigma: Numbers = None,
+    labels: Any = None,
+    layers: Names = None,
+    splits: Names = None,
+    first_axis: str | None = None,
+    subsamples: int | None = None,
+    shuffles: int | None = None,
+    progress: bool = True,
+) -> History:
+    """Measure stored activations. With no options, a run's snapshots give its live values again.
+
+    Args:
+        source: A run with snapshots; or .npz, .npy or .safetensors files, or a folder of them.
+        output: A folder to save the History in, which must not hold one yet.
+        estimators: Instances or names. By default the run's own, or else the five defaults.
+        eps: Radii, or "percentile". Each gives a DBSCAN estimator, in place of those in `estimators`.
+        eps_factor: Likewise, multiples of the default radius.
+        width: Bin widths. Each gives a binning estimator, in place of those in `estimators`.
+        bins: Likewise, numbers of bins.
+        range: The (low, high) that `bins` cuts; by default each layer's present range.
+        sigma: Noise widths. Each gives a kernel estimator, in place of those in `estimators`.
+        labels: For array files: an array, a file, the name of an array in the source, or False for none.
+            By default the array named labels, label, y, target or targets.
+        layers: Names or globs; all by default.
+        splits: Names or globs; all by default.
+        first_axis: For array files: "samples", or "epochs" if each array stacks its epochs.
+        subsamples: Halves for error bars; by default as in the run.
+        shuffles: Shuffles of the labels for a baseline; by default as in the run.
+        progress: Whether to show a progress bar.
+    """
+    if output is not None:
+        _check_output(output)
+    live, stored = _open(source, labels, layers, splits, first_axis)
+    settings = live.history.meta["settings"] if live else {}
+    own = live.estimators if live and "estimators" in settings else default_estimators()
+    options = {
+        "eps": eps,
+        "eps_factor": eps_factor,
+        "width": width,
+        "bins": bins,
+        "range": range,
+        "sigma": sigma,
+    }
+    chosen = with_settings(own if estimators is None else by_name(listed(estimators), own), options)
+    copied = live.foreign if live and estimators is None else []
+    if copied:
+        names = ", ".join(description["name"] for description in copied)
+        sentence = (
+            f"{names}: not part of lightning_mi, so only instances in estimators= can be measured again."
+        )
+        if not chosen:
+            raise ValueError(sentence)
+        warnings.warn(f"{sentence} The live values are copied.", stacklevel=2)
+    suite = Suite(
+        chosen,
+        settings.get("subsamples", 0) if subsamples is None else subsamples,
+        settings.get("shuffles", 0) if shuffles is None else shuffles,
+    )
+    history = History(settings | suite.settings())
+    history.meta["settings"]["estimators"] += copied
+    moments = [list(group) for _, group in groupby(stored, lambda part: (part.epoch, part.step))]
+    if live:
+        live.warn_of_gaps(len(moments))
+    measurer = _Measurer(
+        history, suite, live, stored[0].step, [description["name"] for description in copied]
+    )
+    total = sum(len(part.layers) for part in stored)
+    with tqdm(total=total, desc="Measuring", unit="layer", disable=not progress) as bar:
+        for parts in moments:
+            readings = {part.split: measurer.read(part, bar) for part in parts}
+            epoch, step = parts[0].epoch, parts[0].step
+            history.record(epoch, step, readings, live.loss(epoch, step) if live else None)
+    measurer.report_problems()
+    if output is not None:
+        _check_output(output)
+        history.save(output)
+    return history
+
+
+class _Measurer:
+    """Measures as the callback does. A run's bad layer is reported and skipped; a bad array is an error."""
+
+    def __init__(
+        self, history: History, suite: Suite, live: LiveRun | None, first_step: int, copied: Collection[str]
+    ) -> None:
+        self._history, self._suite, self._live, self._copied = history, suite, live, copied
+        # Radii come from the run's first measurement, so without its snapshot they cannot be found again.
+        self._calibrated = live if live and live.starts_before(first_step) else None
+        self._problems: dict[tuple[str, str], str] = {}
+
+    def read(self, part: Stored, bar: tqdm) -> dict[str, LayerReading]:
+        content, readings = part.load(), {}
+        self._describe(part, len(content.layers[part.layers[0]]), content.labels)
+        for name in part.layers:
+            t, learnt = content.layers[name], self._history.calibrations(part.split, name)
+            if self._calibrated:
+                learnt = self._calibrated.calibrations(part.split, name, self._suite.estimators) | learnt
+            reading = self._suite.read_or_explain(t, content.labels, content.second_passes.get(name), learnt)
+            for problem in reading.problems:
+                sentence = f"{name} at epoch {part.epoch:g}: {problem}"
+                if not self._live:
+                    raise ValueError(sentence)
+                self._problems.setdefault((name, problem.partition(" raised ")[0][:30]), sentence)
+            readings[name] = reading
+            bar.update()
+        if self._live:
+            left_out = set(self._live.history.meta["splits"][part.split]["layers"]) - set(part.layers)
+            for name, values in self._live.kept(part.epoch, part.step, part.split, self._copied).items():
+                if name not in left_out:
+                    readings.setdefault(name, LayerReading()).values.update(values)
+        return readings
+
+    def report_problems(self) -> None:
+        names = {estimator.name for estimator in self._suite.estimators}
+        if not any(key[2] in names for key in self._history.tables["history"].series):
+            reason = next(iter(self._problems.values()), "These estimators need labels, and there are none.")
+            raise ValueError(f"Nothing could be measured. {reason}")
+        for sentence in self._problems.values():
+            warnings.warn(f"Values are missing. {sentence}", stacklevel=3)
+
+    def _describe(self, part: Stored, count: int, labels: Any) -> None:
+        before = self._history.meta["splits"].get(part.split)
+        if before and not self._live:
+            if before["num_samples"] != count:
+                raise ValueError(
+                    f"Epoch {part.epoch:g} has {count:,} samples and earlier ones {before['num_samples']:,}. "
+                    "Estimates depend on the sample size, so save the same samples every time."
+                )
+            if (before["label_entropy"] is None) != (labels is None):
+                raise ValueError(
+                    f"Only some epochs have labels (see epoch {part.epoch:g}). Give them for all."
+                )
+        self._history.describe(part.split, count, None if labels is None else code_entropy(labels))
+
+
+def _open(
+    source: files.Folder | Iterable[files.Folder],
+    labels: Any,
+    layers: Names,
+    splits: Names,
+    first_axis: str | None,
+) -> tuple[LiveRun | None, list[Stored]]:
+    given = listed(source)
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
+        raise TypeError(
+            "source must be a run's folder or array files. For an array in memory, use measure()."
+        )
+    paths = _array_files(given)
+    if paths:
+        stored = stored_arrays(paths, labels, layers, first_axis)
+        select("split", splits, [stored[0].split])
+        return None, stored
+    if labels is not None or first_axis is not None:
+        raise ValueError(
+            "A run's snapshots hold their own labels and axes. Those options are for array files."
+        )
+    history = History.load(os.fspath(given[0]).rstrip("/").removesuffix(f"/{SNAPSHOTS}"))
+    snapshots = snapshots_of(history)
+    wanted = select("split", splits, (snapshot.split for snapshot in snapshots))
+    snapshots = [snapshot for snapshot in snapshots if snapshot.split in wanted]
+    names = select("layer", layers, (name for snapshot in snapshots for name in snapshot.layers))
+    stored = [
+        Stored(s.epoch, s.step, s.split, tuple(n for n in s.layers if n in names), s.load) for s in snapshots
+    ]
+    return LiveRun(history), [part for part in stored if part.layers]
+
+
+def _array_files(given: Sequence[files.Folder]) -> list[Path]:
+    """The array files that were given; none if the source is a run."""
+    paths = [Path(path) for path in given]
+    if len(paths) > 1 and any(path.is_dir() for path in paths):
+        raise ValueError("Give one run or one folder at a time. Only array files can be given together.")
+    if paths[0].is_dir():
+        marks = (paths[0] / FOLDER_NAME, paths[0] / SNAPSHOTS, paths[0].resolve().parent / "meta.json")
+        is_run = marks[0].is_dir() or marks[1].is_dir() or (paths[0].name == SNAPSHOTS and marks[2].exists())
+        return [] if is_run else array_paths(paths[0])
+    return [] if "://" in os.fspath(given[0]) else paths
+
+
+def _check_output(output: files.Folder) -> None:
+    system, root = files.locate(output)
+    names = ("meta.json", "history.csv", "radii.csv", "loss.csv", FOLDER_NAME)
+    if taken := [name for name in names if system.exists(f"{root}/{name}")]:
+        raise FileExistsError(
+            f"{output} already holds {taken[0]}, which is left as it is. Give a new folder."
+        )
+    # A folder that cannot be written should be known before the work, not after it.
+    if "://" not in os.fspath(output):
+        existing = next(folder for folder in (Path(root), *Path(root).parents) if folder.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise NotADirectoryError(f"{existing} is not a folder that can be written. Give another output.")

@@ -1,0 +1,105 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lightning_mi import History
+from lightning_mi.figures import report
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if CHROMIUM is None:
+        pytest.skip("no chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open a report offline. Any error, and any request but the page's own, fails the test."""
+    page, trouble = browser.new_page(offline=True), []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("request", lambda request: request.url.endswith("/page.html") or trouble.append(request.url))
+
+    def show(runs):
+        page.goto(Path(report(runs, tmp_path / "page.html")).as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert trouble == []
+
+
+def paths(page):
+    return page.evaluate("plane.data.filter(t => t.mode == 'lines+markers').map(t => t.x)")
+
+
+def column(run, estimator):
+    rows = History.load(run).to_frame().query("split == 'val' and layer == 'net.4' and quantity == 'i_xt'")
+    return rows[rows.estimator == estimator].value.to_numpy()
+
+
+def test_the_switches_slider_and_hover_show_the_historys_values(show, logs):
+    page, kernel = show(logs), column(logs / "version_0", "kernel")
+    assert len(paths(page)) == 2
+    assert "binning I(X;T) is saturated on net.1" in page.inner_text("#findings")
+    page.get_by_label("net.1").uncheck()
+    assert paths(page) == [pytest.approx(kernel, rel=1e-5)]
+    page.focus("#epoch")
+    page.keyboard.press("ArrowLeft")
+    assert page.inner_text("#now") == "Epoch 5"
+    assert page.locator("#plane .trace").first.locator(".point").count() == len(kernel) - 1
+    page.locator("#plane .point").last.hover(force=True)
+    assert f"net.4, epoch 5I(X;T) = {kernel[-2]:.3f} bits" in page.text_content("#plane .hovertext")
+    page.select_option("#estimator", label="binning I(X;T) and I(T;Y)")
+    page.select_option("#run", label="version_1 (val)")
+    first, second = (column(logs / name, "binning")[:-1] for name in ("version_0", "version_1"))
+    assert paths(page) == [pytest.approx(second, rel=1e-5)]
+    page.select_option("#run", label="Mean of version_0, version_1 (val)")
+    assert paths(page) == [pytest.approx((first + second) / 2, rel=1e-5)]
+
+
+def test_play_runs_from_the_start_to_the_end(show, written):
+    page = show(written({"a": {"kernel/i_xt": [1, (8,), 3], "decoder/i_ty": [0, 1, 1]}}))
+    assert page.evaluate("document.getElementById('play').click(), now.textContent") == "Epoch 0"
+    page.wait_for_selector("#play:text-is('Play')")
+    assert (page.inner_text("#now"), paths(page)) == ("Epoch 2", [[1, 8, 3]])
+    assert page.evaluate("plane.data[0].marker.color.map(face => face == 'white')") == [False, True, False]
+
+
+def test_names_stay_text(show, written, tmp_path):
+    names = ["</script><b>x</b>", "<!--<script>", "a<br>&amp;%{x}$y$"]
+    history = written({name: {"<i>k/i_xt": [3, 2, 1], "<i>k/i_ty": [0, 1, 1]} for name in names})
+    history.save(tmp_path / "<b>run$data")
+    page = show(tmp_path / "<b>run$data")
+    assert page.locator("#plane .annotation-text").all_text_contents() == names
+    assert [text.strip() for text in page.locator("#layers label").all_text_contents()] == names
+    assert page.text_content("#plane .xtitle") == "I(X;T), <i>k (bits)"
+    assert (page.text_content("#run"), page.title()) == ("<b>run$data", "Information plane: <b>run$data")
+    assert f"{names[0]} compressed by 2.00 bits" in page.inner_text("#findings")
+
+
+def test_runs_without_labels_and_of_another_size(show, written):
+    plain = written({"a": {"kernel/i_xt": [1, None, 3]}}, label_entropy=None)
+    single = written({"a": {"kernel/i_xt": [2], "decoder/i_ty": [1]}}, [0], num_samples=64)
+    page = show([plain, single])
+    assert page.inner_text("#notes") == "run 2 cannot be compared with run 1: n = 64 against 256."
+    assert page.locator("#run option").all_text_contents() == ["run 1", "run 2"]
+    assert page.text_content("#plane .xtitle") == "Epoch"
+    page.select_option("#run", "run 2")
+    assert (paths(page), page.is_disabled("#play")) == ([[2]], True)
+
+
+def test_only_an_earlier_report_is_replaced(written, tmp_path):
+    history = written({"first": {"kernel/i_xt": [1, 2, 3]}})
+    history.save(tmp_path)
+    page = Path(report(tmp_path))
+    report(written({"later layer": {"kernel/i_xt": [1, 2, 3]}}), page)
+    assert "later layer" in page.read_text("utf-8")
+    with pytest.raises(FileExistsError, match="not a report"):
+        report(history, tmp_path / "history.csv")
+    assert len(History.load(tmp_path)) == 3
