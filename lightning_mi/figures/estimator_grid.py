@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from lightning_mi.figures.lines import Pen, draw_ceilings, limits
+from lightning_mi.figures.placing import short_names
 from lightning_mi.figures.runs import Runs
 from lightning_mi.figures.series import Series, setting_label
 from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
@@ -55,6 +56,7 @@ def grid(
     if ax is None:
         figure.set_figwidth(figure.get_figwidth() + 1)
     pen = Pen(tracks)
+    titles = [name + _width(tracks, layer) for name, layer in zip(short_names(shown), shown, strict=True)]
     for number, ((kind, _), variants) in enumerate(rows.items()):
         row = axes[number * len(shown) : (number + 1) * len(shown)]
         palette = colours(len(variants), ordered=len(variants) > 3)
@@ -65,11 +67,11 @@ def grid(
                     pen.series(panel, track, layer, series, colour)
         low, high = min(panel.dataLim.y0 for panel in row), max(panel.dataLim.y1 for panel in row)
         last = number == len(rows) - 1
-        for column, (panel, layer) in enumerate(zip(row, shown, strict=True)):
+        for column, panel in enumerate(row):
             ceiling = draw_ceilings(panel, tracks, variants[0], named=column == 0)
             panel.set_ylim(limits(low, high, ceiling, 0.17))
             label = f"{kind}\n{variants[0].symbol} (bits)" if column == 0 else ""
-            dress(panel, "Epoch" if last else "", label, _title(tracks, layer) if number == 0 else "")
+            dress(panel, "Epoch" if last else "", label, titles[column] if number == 0 else "")
             panel.tick_params(labelleft=column == 0, labelbottom=last)
         labels = _labels(tracks, variants)
         if len(variants) > 1 or labels[0] != variants[0].estimator:
@@ -110,6 +112,6 @@ def _labels(tracks: Sequence[Track], variants: Sequence[Series]) -> list[str]:
     return labels
 
 
-def _title(tracks: Sequence[Track], layer: str) -> str:
+def _width(tracks: Sequence[Track], layer: str) -> str:
     widths = {track.widths[layer] for track in tracks if layer in track.widths}
-    return f"{layer} (width {widths.pop():,})" if len(widths) == 1 else layer
+    return f"\nwidth {widths.pop():,}" if len(widths) == 1 else ""

@@ -1,12 +1,28 @@
 """Placing names beside points, clear of each other and of the data."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
+_LONG = 16
 _ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)
-_GAPS = np.array([7.0, 14.0, 24.0, 38.0, 56.0, 80.0])
+_GAPS = np.array([7.0, 14.0, 24.0, 38.0, 56.0, 80.0, 110.0, 145.0])
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Long names without the dotted path that they all start with, but for its last part.
+
+    >>> short_names(["model.encoder.layers.0", "model.encoder.layers.1"]), short_names(["a.b.0", "a.b.1"])
+    (['…layers.0', '…layers.1'], ['a.b.0', 'a.b.1'])
+    """
+    paths = [name.split(".")[:-1] for name in names if len(name) > _LONG]
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))][
+        :-1
+    ]
+    start = ".".join(shared) + "."
+    return [f"…{name.removeprefix(start)}" if shared and name.startswith(start) else name for name in names]
 
 
 def place_names(

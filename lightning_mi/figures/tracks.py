@@ -1,7 +1,7 @@
 """Tracks, the data behind every figure: one split of one run, or its mean over seeds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,14 +122,12 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
             for cohort in cohorts:
                 parts = [
                     title,
-                    cohort_name(cohort) if len(cohorts) > 1 else "",
+                    cohort_name(cohort) if len(cohort) < len(group) else "",
                     split if len(chosen) > 1 else "",
                 ]
                 tracks.append(Track(cohort, split, ", ".join(filter(None, parts))))
             notes += cohort_notes(cohorts, split)
-    if not notes and len({track.num_samples for track in tracks}) > 1:
-        sizes = "; ".join(f"{track.label}: n = {track.num_samples:,}" for track in tracks)
-        notes.append(f"I(X;T) depends on the sample size, so these cannot be compared ({sizes}).")
+    notes += size_notes(tracks, notes)
     return tracks, list(dict.fromkeys(notes + [note for track in tracks for note in ending_notes(track)]))
 
 
@@ -146,7 +144,7 @@ def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, Histor
     return sorted(cohorts, key=len, reverse=True)
 
 
-def cohort_name(cohort: Mapping[str, History]) -> str:
+def cohort_name(cohort: Iterable[str]) -> str:
     """Its runs' names, shortened if they are many."""
     names = list(cohort)
     return ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
@@ -160,6 +158,18 @@ def cohort_notes(cohorts: Sequence[Mapping[str, History]], split: str) -> list[s
         f"{obstacle(firsts[0], first, split)}."
         for cohort, first in zip(cohorts[1:], firsts[1:], strict=True)
     ]
+
+
+def size_notes(tracks: Sequence[Track], said: Sequence[str]) -> list[str]:
+    """A sentence if sample sizes differ, between splits or experiments, in a way not yet `said`."""
+    labels: dict[int, list[str]] = {}
+    for track in tracks:
+        labels.setdefault(track.num_samples, []).append(track.label)
+    unsaid = [n for n in labels if not any(f"n = {n:,} against" in note for note in said)]
+    if len(unsaid) < 2:
+        return []
+    sizes = "; ".join(f"{cohort_name(names)}: n = {n:,}" for n, names in labels.items())
+    return [f"I(X;T) depends on the sample size, so these cannot be compared ({sizes})."]
 
 
 def ending_notes(track: Track) -> list[str]:

@@ -86,6 +86,8 @@ def draw_curves(
             _log_if_wide(panel)
     entries = [(Line2D([], [], color=palette[layer], lw=1.6), layer) for layer in shown]
     if ax is None:
+        longest = max((len(label) for _, label in [*entries, *pen.keys()]), default=0)
+        figure.set_figwidth(figure.get_figwidth() + 0.06 * max(0, longest - 10))
         legend(figure, [*entries, *pen.keys()], loc="outside right center")
     else:
         legend(axes[0], [*entries, *pen.keys()], ncols=2)

@@ -9,7 +9,7 @@ from matplotlib.colors import Colormap
 from matplotlib.text import Annotation
 
 from lightning_mi.figures.epochs import EpochScale
-from lightning_mi.figures.placing import place_names
+from lightning_mi.figures.placing import place_names, short_names
 from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL
 from lightning_mi.figures.tracks import Curve
 
@@ -81,13 +81,13 @@ def name_ends(ax: Axes, trajectories: Sequence[Trajectory], room: np.ndarray, ce
     right, top = (ceilings - low) * per_bit
     marks += [np.linspace([0, top], [room[0], top], 50), np.linspace([0, top + 7], [55, top + 7], 15)]
     marks += [np.linspace([right, 0], [right, room[1]], 50), np.linspace([right + 7, 0], [right + 7, 60], 15)]
-    names = [trajectory.name for trajectory in drawn]
+    names = short_names([trajectory.name for trajectory in drawn])
     centres = place_names(names, (ends - low) * per_bit, np.concatenate(marks), room, SMALL)
     leader = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "shrinkA": 0, "shrinkB": 3.5}
     box = {"boxstyle": "square,pad=0.1", "fc": "none", "ec": "none"}
-    for trajectory, end, centre in zip(drawn, ends, centres, strict=True):
+    for trajectory, name, end, centre in zip(drawn, names, ends, centres, strict=True):
         offset = centre - (end - low) * per_bit
         trajectory.tag = ax.annotate(
-            trajectory.name, end, offset, textcoords="offset points", arrowprops=leader, bbox=box, **PLAIN
+            name, end, offset, textcoords="offset points", arrowprops=leader, bbox=box, **PLAIN
         )
         trajectory.tag.set(fontsize=SMALL, ha="center", va="center", zorder=5, in_layout=False)

@@ -170,7 +170,7 @@ def test_the_grid_has_a_line_for_each_radius_and_bin_size(logs):
     history = analyze(logs / "version_0", estimators=[], eps=[0.1, 0.4], width=[0.1, 0.5, 1], splits="val")
     figure = figures.grid(history)
     assert len(figure.axes) == 3 * 2
-    assert {"ε = 0.1", "ε = 0.4", "width 0.5", "net.4 (width 3)"} <= set(texts(figure))
+    assert {"ε = 0.1", "ε = 0.4", "width 0.5", "net.4\nwidth 3"} <= set(texts(figure))
     drawn = [one.get_ydata() for one in figure.axes[-1].lines if one.get_label() == "net.4"]
     assert len(drawn) == 3
     assert np.array_equal(drawn[1], column(history, "net.4", "binning_width0.5", "i_xt"))

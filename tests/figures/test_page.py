@@ -5,6 +5,7 @@ import pytest
 
 from lightning_mi import History
 from lightning_mi.figures import report
+from lightning_mi.history import LayerReading, Value
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -35,7 +36,7 @@ def show(browser, tmp_path):
 
 
 def paths(page):
-    return page.evaluate("plane.data.filter(t => t.mode == 'lines+markers').map(t => t.x)")
+    return page.evaluate("plane.data.filter(t => t.name == 'path').map(t => t.x)")
 
 
 def column(run, estimator):
@@ -52,7 +53,7 @@ def test_the_switches_slider_and_hover_show_the_historys_values(show, logs):
     page.focus("#epoch")
     page.keyboard.press("ArrowLeft")
     assert page.inner_text("#now") == "Epoch 5"
-    assert page.locator("#plane .trace").first.locator(".point").count() == len(kernel) - 1
+    assert paths(page) == [pytest.approx(kernel[:-1], rel=1e-5)]
     page.locator("#plane .point").last.hover(force=True)
     assert f"net.4, epoch 5I(X;T) = {kernel[-2]:.3f} bits" in page.text_content("#plane .hovertext")
     page.select_option("#estimator", label="binning I(X;T) and I(T;Y)")
@@ -68,7 +69,7 @@ def test_play_runs_from_the_start_to_the_end(show, written):
     assert page.evaluate("document.getElementById('play').click(), now.textContent") == "Epoch 0"
     page.wait_for_selector("#play:text-is('Play')")
     assert (page.inner_text("#now"), paths(page)) == ("Epoch 2", [[1, 8, 3]])
-    assert page.evaluate("plane.data[0].marker.color.map(face => face == 'white')") == [False, True, False]
+    assert page.evaluate("plane.data[1].marker.color.map(face => face == 'white')") == [False, True, False]
 
 
 def test_names_stay_text(show, written, tmp_path):
@@ -92,6 +93,15 @@ def test_runs_without_labels_and_of_another_size(show, written):
     assert page.text_content("#plane .xtitle") == "Epoch"
     page.select_option("#run", "run 2")
     assert (paths(page), page.is_disabled("#play")) == ([[2]], True)
+
+
+def test_sizes_are_compared_across_split_names(written, tmp_path):
+    first, second = written({"a": {"kernel/i_xt": [1, 2, 3]}}), written({}, [])
+    second.meta["splits"].clear()
+    second.describe("train", 64, 1.0)
+    second.record(0, 0, {"train": {"a": LayerReading({("kernel", "i_xt"): Value(1)}, 3)}})
+    page = Path(report([first, second], tmp_path / "page.html")).read_text("utf-8")
+    assert "cannot be compared (run 1 (val): n = 256; run 2 (train): n = 64)" in page
 
 
 def test_only_an_earlier_report_is_replaced(written, tmp_path):

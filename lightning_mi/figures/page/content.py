@@ -10,7 +10,15 @@ from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.findings import findings
 from lightning_mi.figures.series import ABOUT_INPUT, Series, plane_axes
 from lightning_mi.figures.style import EPOCH_COLOURS, colours
-from lightning_mi.figures.tracks import Curve, Track, cohort_name, cohort_notes, cohorts_of, ending_notes
+from lightning_mi.figures.tracks import (
+    Curve,
+    Track,
+    cohort_name,
+    cohort_notes,
+    cohorts_of,
+    ending_notes,
+    size_notes,
+)
 from lightning_mi.history import History
 
 
@@ -28,6 +36,7 @@ def page_content(runs: Mapping[str, History]) -> dict[str, Any]:
     tracks = [track for track in singles + means if track.series]
     if not tracks:
         raise ValueError("There is nothing to report: no measurement has a value.")
+    notes += size_notes(singles, notes)
     notes += [note for track in means for note in ending_notes(track)]
     notes += [f"{name} has no measurements." for name, run in runs.items() if not len(run)]
     return {

@@ -8,8 +8,8 @@ const GREY = "#555555";
 const PLAY_MILLISECONDS = 8000;
 let track, player;
 
-// plotly reads a subset of HTML in every label.
-const plain = (text) => text.replace(/[&<>]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+// plotly reads a subset of HTML in every label, and in some %{templates} and $mathematics$.
+const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 const seriesOf = (key) => track.series.find((series) => series.key === key);
 const currentView = () => track.views[byId("estimator").selectedIndex];
 const moment = () => Number(slider.value);
@@ -94,6 +94,8 @@ function drawPlane() {
   const view = currentView();
   if (!view.y) return drawCurves("plane", seriesOf(view.x));
   const [across, up] = [seriesOf(view.x), seriesOf(view.y)];
+  const ranges = [rangeInBits(across, 0.05), rangeInBits(up, 0.14)];
+  const spans = ranges.map(([low, high]) => high - low);
   const count = moment() + 1;
   const paths = [];
   const heads = [];
@@ -106,8 +108,18 @@ function drawPlane() {
       (_, k) => `<b>${plain(layer.name)}</b>, epoch ${track.epochs[k]}${reading(across, x, k)}${reading(up, y, k)}`,
     );
     const path = { x: x.values.slice(0, count), y: y.values.slice(0, count), text, hoverinfo: "text" };
-    const marker = { size: 6, color: faces, line: { color: colours, width: 1 } };
-    paths.push({ ...path, mode: "lines+markers", line: { color: layer.colour, width: 1 }, marker });
+    paths.push({ ...path, mode: "lines", line: { color: layer.colour, width: 1 }, name: "path" });
+    // Marks that would cover each other are thinned, which keeps the slider quick. Hovering finds every value.
+    const kept = [];
+    for (let k = 0; k < count; k++) {
+      if (path.x[k] === null || path.y[k] === null) continue;
+      const last = kept.at(-1);
+      const moved = Math.hypot((path.x[k] - path.x[last]) / spans[0], (path.y[k] - path.y[last]) / spans[1]);
+      if (!(moved < 0.009) || (faces[k] === "white") !== (faces[last] === "white")) kept.push(k);
+    }
+    const some = (values) => kept.map((k) => values[k]);
+    const marker = { size: 6, color: some(faces), line: { color: some(colours), width: 1 } };
+    paths.push({ x: some(path.x), y: some(path.y), mode: "markers", marker, hoverinfo: "skip" });
     const k = count - 1;
     if (path.x[k] === null || path.y[k] === null) continue;
     const bars = (curve) => ({ visible: Boolean(curve.reach), array: [curve.reach?.[k]], color: GREY, thickness: 1 });
@@ -124,7 +136,6 @@ function drawPlane() {
     });
     names.push({ x: path.x[k], y: path.y[k], text: plain(layer.name), arrowcolor: layer.colour });
   }
-  const ranges = [rangeInBits(across, 0.05), rangeInBits(up, 0.14)];
   const colorbar = { title: { text: "Epoch" }, thickness: 12, outlinewidth: 0 };
   Object.assign(colorbar, { tickvals: track.ticks.places, ticktext: track.ticks.labels });
   const scale = { x: [null], y: [null], mode: "markers", marker: { color: [0], coloraxis: "coloraxis" } };
