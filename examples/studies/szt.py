@@ -1,0 +1,117 @@
+"""Do DBSCAN's proxies follow binning on the SZT network, and does it compress with ReLU as with tanh?
+
+After figures 2 and 3 of Khosla and Yu, "A Graph-Based Approach to Estimate Mutual Information".
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from examples import szt
+from examples.studies.command import begin, options, publish
+from examples.studies.szt_tables import RUN, agreement, compression
+from examples.studies.timing import estimator_times
+from examples.studies.training import accuracy, shuffled, train
+from lightning_mi import (
+    BinningEstimator,
+    DBSCANEstimator,
+    DBSCANSweepEstimator,
+    History,
+    InformationPlaneCallback,
+    capture,
+    datasets,
+    figures,
+)
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+# Those of 7, 5 and 3 units.
+LAYERS = ["net.3", "net.5", "net.9"]
+ESTIMATORS = [
+    *(DBSCANEstimator(eps_factor=factor, name=f"median_x{factor}") for factor in (0.5, 1, 2)),
+    *(DBSCANEstimator("percentile", eps_factor=f, name=f"percentile_x{f}") for f in (0.25, 0.5, 1)),
+    DBSCANSweepEstimator(),
+    BinningEstimator(),
+    *(BinningEstimator(width, name=f"binning_{width}") for width in (0.035, 0.14, 0.28)),
+]
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int = szt.EPOCHS
+    rate: float = szt.RATE
+    paper_samples: int = 4096
+    default_samples: int = 2048
+
+
+QUICK = Settings(epochs=8, rate=0.02, paper_samples=256, default_samples=128)
+
+
+def run(folder: Path, activation: str, seed: int, settings: Settings) -> dict[str, float]:
+    """One callback measures as the paper does, and another as a user does who chooses no estimator."""
+    torch.manual_seed(seed)
+    training, test = szt.split()
+    network = szt.SZTNetwork(settings.rate, ACTIVATIONS[activation])
+    callbacks = [
+        InformationPlaneCallback(
+            LAYERS, ESTIMATORS, data=datasets.szt(), num_samples=settings.paper_samples, snapshots=True
+        ),
+        InformationPlaneCallback("net.[13579]", num_samples=settings.default_samples, prefix="default"),
+    ]
+    return train(
+        folder,
+        network,
+        shuffled(training, szt.BATCH_SIZE, seed),
+        callbacks,
+        lambda: {"train_accuracy": accuracy(network, training), "test_accuracy": accuracy(network, test)},
+        epochs=settings.epochs,
+        checkpoint_every=max(1, settings.epochs // 8),
+    )
+
+
+def draw_planes(runs: dict[str, History]) -> Figure:
+    """For each run, the binned plane above the default one."""
+    figure = Figure((9, 6.6), layout="constrained")
+    for row, x in zip(figure.subplots(2, len(runs)), ("binning", None), strict=True):
+        figures.plane(runs, x, ax=list(row))
+    return figure
+
+
+def times(settings: Settings) -> pd.DataFrame:
+    """Each estimator's time on the untrained network, whose points are all distinct."""
+    torch.manual_seed(0)
+    inputs, labels = (values[: settings.paper_samples] for values in datasets.szt())
+    return estimator_times(capture(szt.SZTNetwork(), inputs, LAYERS), labels)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = options("szt", __doc__)
+    parser.add_argument("--seeds", type=int, default=5, choices=range(1, 101), metavar="N", help="default 5")
+    arguments = parser.parse_args(argv)
+    out, settings = arguments.out, QUICK if arguments.quick else Settings()
+    begin(out, settings)
+    seeds = range(arguments.seeds)
+    folders = {(name, seed): out / f"{name}_{seed}" for name in ACTIVATIONS for seed in seeds}
+    runs = pd.DataFrame.from_dict({key: run(path, *key, settings) for key, path in folders.items()}, "index")
+    paper = {key: History.load(path) for key, path in folders.items()}
+    default = {key: History.load(path / "information_plane_default") for key, path in folders.items()}
+    agreements = agreement(paper)
+    agreements.to_csv(out / "agreement_by_seed.csv")
+    publish(
+        out,
+        runs=runs.rename_axis(RUN),
+        default_agreement=agreement(default).xs((LAYERS[-1], "dbscan"), level=("layer", "estimator")),
+        radius_rules=agreements.groupby(["activation", "layer", "estimator"]).agg(["median", "min", "count"]),
+        compression=compression(default).loc[:, LAYERS, ["binning", "kernel"]],
+        times=times(settings),
+        curves=figures.grid([paper["tanh", seed] for seed in seeds], estimators=["median*", "perc*", "bin*"]),
+        planes=draw_planes({name: default[name, 0] for name in ACTIVATIONS}),
+        points=figures.points(paper["tanh", 0], LAYERS[-1]),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+from examples.studies import generalisation, mnist, szt
+from lightning_mi import History
+
+
+def table(out, name, levels):
+    return pd.read_csv(out / f"{name}.csv", index_col=list(range(levels))).sort_index()
+
+
+def in_colour(path):
+    image = imread(path)
+    return (image[..., 0] != image[..., 2]).mean() > 0.002
+
+
+def test_szt(tmp_path):
+    szt.main(["--quick", "--seeds", "1", "--out", str(tmp_path)])
+    assert table(tmp_path, "runs", 2).test_accuracy["tanh", 0] > 0.8
+
+    frame = History.load(tmp_path / "tanh_0" / "information_plane_default").to_frame()
+    values = frame.query("layer == 'net.9'").groupby(["estimator", "quantity"]).value.agg(list)
+    binned = values["binning", "i_xt"]
+    for proxy in ("log_clusters", "cluster_entropy"):
+        reported = table(tmp_path, "default_agreement", 2)[proxy]["tanh", 0]
+        assert reported == pytest.approx(np.corrcoef(values["dbscan", proxy], binned)[0, 1])
+    fall = table(tmp_path, "compression", 3)["0"]["tanh", "net.9", "binning"]
+    assert fall == pytest.approx(max(binned) - binned[-1])
+
+    rules = table(tmp_path, "agreement_by_seed", 4).loc["relu", 0, "net.3"]
+    assert {"median_x1", "percentile_x1", "dbscan_sweep"} < set(rules.index)
+    assert "noisy_channel" in table(tmp_path, "times", 1).index
+    assert all(in_colour(tmp_path / f"{name}.png") for name in ("curves", "planes", "points"))
+
+
+def test_mnist(tmp_path):
+    mnist.main(["--quick", "--out", str(tmp_path)])
+    assert table(tmp_path, "runs", 1).test_accuracy[0] > 0.8
+    summary = table(tmp_path, "summary", 3)
+    wide, narrow = summary.loc["net.1", "binning", "i_xt"], summary.loc["net.7", "kernel", "i_xt"]
+    assert wide.end == pytest.approx(math.log2(397), abs=0.01)
+    assert wide.saturated == 1
+    assert narrow.end < narrow.peak - 1
+    assert in_colour(tmp_path / "curves.png")
+
+
+def test_generalisation(tmp_path):
+    generalisation.main(["--quick", "--out", str(tmp_path)])
+    runs = table(tmp_path, "runs", 1)
+    memoriser = runs.noise.idxmax()
+    assert runs.train_accuracy[memoriser] > 0.95
+    assert runs.gap.idxmax() == memoriser
+    values = table(tmp_path, "final_values", 4).value
+    about_label = values[:, "test", "decoder", "i_ty"]
+    assert abs(about_label[memoriser]) < 0.2
+    assert about_label[runs.noise == 0].min() > 1.5
+
+    correlations = table(tmp_path, "correlations", 3)
+    assert len(correlations) == 2 * 2 * len(generalisation.BASES)
+    expected = values[:, "train", "kernel", "i_xt_given_y"].corr(runs.gap, method="spearman")
+    assert correlations.rho["train", "i_xt_given_y", "kernel"] == pytest.approx(expected)
+    assert in_colour(tmp_path / "plane.png")
+
+
+def test_pretrained(tmp_path):
+    pytest.importorskip("transformers")
+    from examples.studies import pretrained
+
+    pretrained.main(["--quick", "--out", str(tmp_path)])
+    depths = pd.read_csv(tmp_path / "depths.csv")
+    steps = depths.groupby("model").step.agg(set).to_dict()
+    assert steps == {"resnet": {0}, "vit": {0}, "distilbert": {0, 30, 60}}
+    first_blocks = depths.groupby("model").first()
+    assert first_blocks.layer.str.endswith(".0").all()
+    assert (first_blocks["decoder/i_ty"] > 0.5).all()
+    assert table(tmp_path, "runs", 1).test_accuracy["distilbert"] > 0.15
+    assert in_colour(tmp_path / "depth.png")
