@@ -1,6 +1,6 @@
 """The information plane of any PyTorch Lightning model."""
 
-from lightning_mi import datasets, discrete
+from lightning_mi import datasets, discrete, metrics
 from lightning_mi.activations import capture
 from lightning_mi.analysis import analyze
 from lightning_mi.callback import InformationPlaneCallback
@@ -8,6 +8,7 @@ from lightning_mi.estimators import (
     BinningEstimator,
     ConditionalEstimator,
     DBSCANEstimator,
+    DBSCANLocalEstimator,
     DBSCANSweepEstimator,
     DecoderEstimator,
     Estimator,
@@ -25,6 +26,7 @@ __all__ = [
     "BinningEstimator",
     "ConditionalEstimator",
     "DBSCANEstimator",
+    "DBSCANLocalEstimator",
     "DBSCANSweepEstimator",
     "DecoderEstimator",
     "Estimator",
@@ -41,4 +43,5 @@ __all__ = [
     "default_estimators",
     "discrete",
     "measure",
+    "metrics",
 ]

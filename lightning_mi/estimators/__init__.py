@@ -8,6 +8,7 @@ from lightning_mi.estimators.dbscan import DBSCANEstimator
 from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.kernel import KernelEstimator
 from lightning_mi.estimators.layer import Layer
+from lightning_mi.estimators.local import DBSCANLocalEstimator
 from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
 from lightning_mi.estimators.measuring import measure
 from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
@@ -18,6 +19,7 @@ __all__ = [
     "BinningEstimator",
     "ConditionalEstimator",
     "DBSCANEstimator",
+    "DBSCANLocalEstimator",
     "DBSCANSweepEstimator",
     "DecoderEstimator",
     "Estimator",

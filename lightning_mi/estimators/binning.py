@@ -51,9 +51,7 @@ class BinningEstimator(Estimator):
         if bins is None and range is None and not adaptive:
             width = positive("width", _WIDTH if width is None else width)
         elif width is not None:
-            raise ValueError(
-                "width= fixes the bins by itself. Leave it out to use bins=, range= or adaptive=."
-            )
+            raise ValueError("width= fixes the bins by itself. Leave it out to use bins=, range= or adaptive=.")
         else:
             bins = whole("bins", _BINS if bins is None else bins, 1)
         if range is not None:

@@ -9,6 +9,7 @@ from lightning_mi.estimators.conditional import ConditionalEstimator
 from lightning_mi.estimators.dbscan import DBSCANEstimator
 from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.kernel import KernelEstimator
+from lightning_mi.estimators.local import DBSCANLocalEstimator
 from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
 from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
 from lightning_mi.estimators.protocol import Estimator
@@ -17,7 +18,13 @@ from lightning_mi.estimators.sweep import DBSCANSweepEstimator
 _DEFAULT = (DBSCANEstimator, DBSCANSweepEstimator, BinningEstimator, KernelEstimator, DecoderEstimator)
 _BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*_DEFAULT, ConditionalEstimator, MatrixEntropyEstimator, NoisyChannelEstimator)
+    for kind in (
+        *_DEFAULT,
+        ConditionalEstimator,
+        DBSCANLocalEstimator,
+        MatrixEntropyEstimator,
+        NoisyChannelEstimator,
+    )
 }
 # The History files a layer's scale, weights and gradients under these.
 _RESERVED = ("layer", "weights", "gradient")
@@ -51,9 +58,7 @@ def resolve(estimators: Estimator | Iterable[Estimator] | None) -> list[Estimato
         if name in names:
             raise ValueError(f"Two estimators are named {name!r}. Give each its own name=.")
         if name in _RESERVED or not name or "/" in name:
-            raise ValueError(
-                f"{name!r} cannot name an estimator. Choose a name without '/', not in {_RESERVED}."
-            )
+            raise ValueError(f"{name!r} cannot name an estimator. Choose a name without '/', not in {_RESERVED}.")
         names.add(name)
     return chosen
 
@@ -63,11 +68,12 @@ def describe(estimator: Estimator) -> dict[str, Any]:
     kind = type(estimator)
     if kind not in _BUILT_IN.values():
         return {"class": f"{kind.__module__}.{kind.__qualname__}", "name": estimator.name}
-    description = {"class": kind.__name__}
+    description: dict[str, Any] = {"class": kind.__name__}
     for field in dataclasses.fields(estimator):  # type: ignore[arg-type]
         value = getattr(estimator, field.name)
-        value = list(value) if isinstance(value, tuple) else value
-        description[field.name] = describe(value) if field.name == "base" else value
+        if field.name == "base":
+            value = describe(value)
+        description[field.name] = list(value) if isinstance(value, tuple) else value
     return description
 
 

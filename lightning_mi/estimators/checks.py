@@ -48,9 +48,7 @@ def check_estimator(estimator: Estimator) -> None:
     same = all(math.isclose(reordered.get(key, math.nan), first[key], abs_tol=1e-6) for key in first)
     _require(same, estimator, "depends on the order of the rows. See Layer.canonical_order().")
     constant = values(np.full_like(t, 0.3), y)
-    _require(
-        all(abs(v) < 1e-9 for v in constant.values()), estimator, f"reads {constant} on a constant layer."
-    )
+    _require(all(abs(v) < 1e-9 for v in constant.values()), estimator, f"reads {constant} on a constant layer.")
     _require("i_ty" not in values(t, None), estimator, "gives i_ty without labels. Check layer.y for None.")
 
     learnt, checkpoint = calibrate(estimator, Layer(t, y)), io.BytesIO()

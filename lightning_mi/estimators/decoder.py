@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_mi.estimators.arguments import freeze
-from lightning_mi.estimators.discriminant import discriminant_chances
+from lightning_mi.estimators.discriminant import QUADRATIC_DIRECTIONS, linear_chances, quadratic_chances
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.vote import vote_shares
 
-_DIRECTIONS = 32
 _PRIOR_SHARES = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.1, 0.03, 0.01, 0.001])
 _VOTE_SHARES = np.array([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])
 _LEAST_EVIDENCE = 3.0
@@ -20,7 +19,7 @@ _LEAST_EVIDENCE = 3.0
 class DecoderEstimator(Estimator):
     """`i_ty` = H(Y) minus the held-out cross-entropy of a decoder, in bits: how decodable the label is.
 
-    The decoder mixes a nearest-neighbour vote, a linear discriminant on the 32 leading principal
+    The decoder mixes a nearest-neighbour vote, a linear or quadratic discriminant on the leading principal
     directions, and the class prior. Each row is left out of its own prediction. The mixture is chosen on
     one half of the rows and scored on the other, and then the halves swap. Noise therefore reads about 0,
     and by chance a little below. Without labels there is no value.
@@ -48,11 +47,14 @@ class DecoderEstimator(Estimator):
         if not labels.any() or len(geometry.points) == 1:
             return {"i_ty": 0.0}
         prior = np.bincount(labels)[labels] / len(labels)
-        coordinates = geometry.principal_coordinates(_DIRECTIONS)[geometry.inverse]
+        coordinates = geometry.principal_coordinates()[geometry.inverse]
         votes = vote_shares(geometry, labels) / prior
-        linear = discriminant_chances(coordinates, labels) / prior
+        gaussians = linear_chances(coordinates, labels) / prior
+        # A covariance for each class needs rows to estimate it from.
+        if len(labels) > 2 * QUADRATIC_DIRECTIONS * (labels.max() + 1):
+            gaussians = np.concatenate([gaussians, quadratic_chances(coordinates, labels) / prior])
         first = _first_half(coordinates, labels, geometry.inverse)
-        total = sum(_held_out_gain(votes, linear, half) for half in (first, ~first))
+        total = sum(_held_out_gain(votes, gaussians, half) for half in (first, ~first))
         return {"i_ty": total / len(labels)}
 
 
@@ -65,11 +67,11 @@ def _first_half(coordinates: np.ndarray, labels: np.ndarray, points: np.ndarray)
     return first
 
 
-def _held_out_gain(votes: np.ndarray, linear: np.ndarray, chosen_on: np.ndarray) -> float:
+def _held_out_gain(votes: np.ndarray, gaussians: np.ndarray, chosen_on: np.ndarray) -> float:
     """The bits gained over the prior on the other rows, by the mixture that does best on `chosen_on`."""
     vote = votes[_best(votes[:, chosen_on])[0]]
-    discriminant = linear[_best(linear[:, chosen_on])[0]]
-    blends = _VOTE_SHARES[:, None] * vote + (1 - _VOTE_SHARES[:, None]) * discriminant
+    gaussian = gaussians[_best(gaussians[:, chosen_on])[0]]
+    blends = _VOTE_SHARES[:, None] * vote + (1 - _VOTE_SHARES[:, None]) * gaussian
     blend, share = _best(blends[:, chosen_on])
     return float(np.log2((1 - share) * blends[blend, ~chosen_on] + share).sum())
 

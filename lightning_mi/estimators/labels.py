@@ -23,9 +23,7 @@ def label_codes(labels: Any, count: int) -> np.ndarray:
         labels = labels.double() if labels.is_floating_point() else labels
     values = np.asarray(labels)
     if values.ndim == 0 or len(values) != count:
-        raise ValueError(
-            f"There are {count} samples but labels of shape {values.shape}. Give one per sample."
-        )
+        raise ValueError(f"There are {count} samples but labels of shape {values.shape}. Give one per sample.")
     values = values.reshape(count, -1)
     if values.shape[1] != 1 and not is_one_hot(values):
         raise ValueError(

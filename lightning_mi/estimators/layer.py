@@ -30,9 +30,7 @@ class Layer:
         second_pass: Like `t`, or None if the layer is not random.
     """
 
-    def __init__(
-        self, t: Any, y: Any = None, *, second_pass: Any = None, device: torch.device | None = None
-    ) -> None:
+    def __init__(self, t: Any, y: Any = None, *, second_pass: Any = None, device: torch.device | None = None) -> None:
         if device is None and isinstance(t, torch.Tensor) and t.is_cuda:
             device = t.device
         self.device = device

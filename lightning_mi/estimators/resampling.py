@@ -33,9 +33,7 @@ def intervals(layer: Layer, values: Values, estimate: Callable[[Layer], Values],
     return bounds
 
 
-def shuffled_baselines(
-    layer: Layer, values: Values, estimate: Callable[[Layer], Values], count: int
-) -> Values:
+def shuffled_baselines(layer: Layer, values: Values, estimate: Callable[[Layer], Values], count: int) -> Values:
     """`i_ty_shuffled`: the mean `i_ty` over `count` shuffles of the labels, on the same geometry."""
     if layer.y is None:
         return {}

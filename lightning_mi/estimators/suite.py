@@ -77,9 +77,7 @@ class Suite:
             except Exception as error:
                 if not for_history or (layer.device and isinstance(error, torch.OutOfMemoryError)):
                     raise
-                reading.problems.append(
-                    f"Estimator {estimator.name!r} raised {type(error).__name__}: {error}"
-                )
+                reading.problems.append(f"Estimator {estimator.name!r} raised {type(error).__name__}: {error}")
             else:
                 working.append((estimator, learnt))
                 if learnt:

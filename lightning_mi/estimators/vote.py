@@ -62,4 +62,4 @@ def _vote(
 @njit(cache=True)
 def _matches(labels: np.ndarray, start: int, stop: int, label: int) -> int:
     part = labels[start:stop]
-    return np.searchsorted(part, label + 1) - np.searchsorted(part, label)
+    return int(np.searchsorted(part, label + 1) - np.searchsorted(part, label))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
 from numba import njit
+from threadpoolctl import ThreadpoolController
 
 # Up to this many units, vectorised differences beat a matrix product on a CPU.
 NARROW = 32
@@ -13,7 +15,7 @@ NARROW = 32
 
 @contextmanager
 def strict_arithmetic() -> Iterator[None]:
-    """Make float32 on the CPU mean float32, whatever the caller's settings.
+    """Make float32 on the CPU mean float32, whatever the caller's settings, and hold NumPy to torch's threads.
 
     Autocast, and oneDNN under `set_float32_matmul_precision`, would multiply in bfloat16. A GPU needs no
     such guard, because products there are float64, which neither TF32 nor autocast touches.
@@ -21,13 +23,23 @@ def strict_arithmetic() -> Iterator[None]:
     enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            _blas().limit(limits=torch.get_num_threads()),
+        ):
             yield
     finally:
         torch.backends.mkldnn.enabled = enabled
 
 
-@njit(cache=True)
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
+
+
+# Said outright, since Numba would otherwise inherit a caller's licence to reorder the sum.
+@njit(cache=True, fastmath=False)
 def exact_square(points: np.ndarray, first: int, second: int) -> float:
     """The squared distance that decides: float64, summed in unit order, bit for bit as SciPy's `pdist`."""
     total = 0.0
@@ -46,21 +58,38 @@ def exact_squares(points: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -
     return squares
 
 
+@njit(cache=True, fastmath={"reassoc", "contract"})
+def close_square(points: np.ndarray, first: int, second: int) -> float:
+    """`exact_square` summed in any order, which is several times faster and within (d + 2) · 2⁻⁵² of it."""
+    total = 0.0
+    for unit in range(points.shape[1]):
+        gap = np.float64(points[first, unit]) - np.float64(points[second, unit])
+        total += gap * gap
+    return total
+
+
 def as_columns(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
-    """(n, d) points as the (d', n) array that `squares_from` takes, with zero units up to a multiple of 4."""
-    columns: np.ndarray = np.zeros((-(-points.shape[1] // 4) * 4, len(points)), dtype)
-    columns[: points.shape[1]] = points.T
+    """(n, d) points in the corner of the transposed array that `squares_from` takes, padded with zeros.
+
+    Its rows are a multiple of four. Each begins on a cache line and is an odd number of them long, so that
+    no vector load straddles two lines and rows do not compete for the same cache sets.
+    """
+    line = 64 // np.dtype(dtype).itemsize
+    height, width = -(-points.shape[1] // 4) * 4, (-(-len(points) // line) | 1) * line
+    room: np.ndarray = np.zeros(height * width + line, dtype)
+    skip = -room.ctypes.data % 64 // room.itemsize
+    columns = room[skip : skip + height * width].reshape(height, width)
+    columns[: points.shape[1], : len(points)] = points.T
     return columns
 
 
-@njit(cache=True)
+@njit(cache=True, inline="always")
 def squares_from(columns: np.ndarray, point: int, start: int, out: np.ndarray) -> None:
     """Fill `out` with the squared distances from one point to the points from `start` on.
 
     The loop is vectorised across points, so each sum keeps unit order and float64 equals `exact_square`.
     """
-    stop = start + len(out)
-    out[:] = 0
+    stop, zero = start + len(out), out.dtype.type(0)
     for unit in range(0, len(columns), 4):
         a, b = columns[unit][start:stop], columns[unit + 1][start:stop]
         c, d = columns[unit + 2][start:stop], columns[unit + 3][start:stop]
@@ -68,4 +97,4 @@ def squares_from(columns: np.ndarray, point: int, start: int, out: np.ndarray) -
         r, s = columns[unit + 2, point], columns[unit + 3, point]
         for j in range(len(out)):
             w, x, y, z = a[j] - p, b[j] - q, c[j] - r, d[j] - s
-            out[j] = out[j] + w * w + x * x + y * y + z * z
+            out[j] = (out[j] if unit else zero) + w * w + x * x + y * y + z * z

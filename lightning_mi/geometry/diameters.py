@@ -114,9 +114,7 @@ def _farthest(
 
 
 @njit(cache=True)
-def _localise(
-    points: np.ndarray, members: np.ndarray, origins: np.ndarray, sizes: np.ndarray, out: np.ndarray
-) -> None:
+def _localise(points: np.ndarray, members: np.ndarray, origins: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
     for place in range(len(members)):
         row, origin, shrink = points[members[place]], points[origins[place]], 1 / sizes[place]
         for unit in range(len(row)):

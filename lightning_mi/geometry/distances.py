@@ -12,6 +12,7 @@ from lightning_mi.geometry.arithmetic import NARROW, as_columns, squares_from
 CACHE_BYTES = 1 << 27
 STRIP_CELLS = 1 << 24
 _STRIP_ROWS = 256
+_TILE = 64
 _SMALL = 512
 
 
@@ -39,13 +40,13 @@ class Distances:
         self._centre = some[len(some) // 4 : len(some) - len(some) // 4].mean(0, dtype=np.float64)
         norms = _squared_norms(points, self._centre)
         exponent = max(int(np.frexp(norms.max())[1]) // 2, -400)
-        self._stretch = 2.0 ** (50 - exponent)
-        self.factor = self._stretch**2
-        self.norms = norms * self.factor
-
         single = level == 0 and device is None and count > _SMALL
         if self.by_differences:
             single = single and points.dtype == np.float32 and abs(exponent) < 12
+        self._stretch = 1.0 if single and self.by_differences else 2.0 ** (50 - exponent)
+        self.factor = self._stretch**2
+        self.norms = norms * self.factor
+
         self.dtype = np.float32 if single else np.float64
         limits = np.finfo(self.dtype)
         rounding = (width + 16) * (float(limits.eps) / 2 + 2.0**-52)
@@ -76,8 +77,8 @@ class Distances:
     def rows(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         """(some of `rows`, matrix[those]) for increasing `rows`. The strips are not to be changed."""
         whole = len(rows) == len(self.points)
-        # A few rows are not worth building the matrix for.
-        matrix = self._matrix if whole else self.__dict__.get("_matrix")
+        # Some of the rows are not worth building the matrix for.
+        matrix = self._matrix if whole else vars(self).get("_matrix")
         for start, stop in self._spans(len(rows)):
             some = rows[start:stop]
             if matrix is None:
@@ -103,12 +104,10 @@ class Distances:
             return None
         if self.by_differences or self.device is not None:
             return self._block(np.arange(count), 0)
-        # NumPy asks for huge pages, which makes the first touch of a large array ten times cheaper.
-        matrix = torch.from_numpy(np.empty((count, count), self.dtype))
-        for start, stop in self._spans(count):
-            self._product(np.arange(start, stop), start, matrix[start:stop, start:])
-        _mirror(matrix.numpy())
-        return matrix
+        matrix = np.empty((count, count), self.dtype)
+        _upper_products(self.centred.numpy(), matrix)
+        _complete(matrix, self.norms.astype(self.dtype))
+        return torch.from_numpy(matrix)
 
     def _spans(self, total: int) -> Iterator[tuple[int, int]]:
         height = max(STRIP_CELLS // len(self.points), 1)
@@ -117,22 +116,19 @@ class Distances:
         return ((start, min(start + height, total)) for start in range(0, total, height))
 
     def _block(self, rows: np.ndarray, start: int) -> torch.Tensor:
-        shape = len(rows), len(self.points) - start
         if self.device is not None:
-            return self._product(rows, start, self.centred.new_empty(shape))
-        block = np.empty(shape, self.dtype)
-        if not self.by_differences:
-            return self._product(rows, start, torch.from_numpy(block))
-        _differences(self._columns, rows, start, self.dtype(self.factor), block)
+            norms, index = (torch.from_numpy(array).to(self.device) for array in (self.norms, rows))
+            squares = torch.addmm(norms[start:], self.centred[index], self.centred[start:].T, alpha=-2)
+            return squares.add_(norms[index, None]).clamp_(min=0).scatter_(1, (index - start)[:, None], 0.0)
+        block = np.empty((len(rows), len(self.points) - start), self.dtype)
+        if self.by_differences:
+            _differences(self._columns, rows, start, self.dtype(self.factor), block)
+        else:
+            centred = self.centred.numpy()
+            _from_products(
+                np.matmul(centred[rows], centred[start:].T, out=block), self.norms.astype(self.dtype), rows, start
+            )
         return torch.from_numpy(block)
-
-    def _product(self, rows: np.ndarray, start: int, out: torch.Tensor) -> torch.Tensor:
-        norms = torch.from_numpy(self.norms).to(out)
-        index = torch.from_numpy(rows).to(out.device)
-        torch.mm(self.centred[index].mul_(-2), self.centred[start:].T, out=out)
-        out.add_(norms[index, None]).add_(norms[start:]).clamp_(min=0)
-        out.scatter_(1, (index - start)[:, None], 0.0)
-        return out
 
 
 @njit(cache=True, fastmath={"reassoc", "contract"})
@@ -155,23 +151,55 @@ def _centre(points: np.ndarray, centre: np.ndarray, stretch: float, out: np.ndar
 
 
 @njit(cache=True)
-def _differences(columns: np.ndarray, rows: np.ndarray, start: int, factor: float, out: np.ndarray) -> None:
+def _differences(columns: np.ndarray, rows: np.ndarray, start: int, factor: np.floating, out: np.ndarray) -> None:
     for place in range(len(rows)):
         row = out[place]
         squares_from(columns, rows[place], start, row)
-        for j in range(len(row)):
-            row[j] *= factor
+        if factor != 1:
+            for j in range(len(row)):
+                row[j] *= factor
 
 
 @njit(cache=True)
-def _mirror(matrix: np.ndarray) -> None:
-    """Copy the upper triangle to the lower, through a tile: rows of 2ᵏ cells all share a few cache sets."""
-    count, side = len(matrix), 64
-    tile = np.empty((side, side), matrix.dtype)
-    for top in range(0, count, side):
-        height = min(side, count - top)
-        for left in range(top + side, count, side):
-            width = min(side, count - left)
+def _from_products(block: np.ndarray, norms: np.ndarray, rows: np.ndarray, start: int) -> None:
+    for place in range(len(rows)):
+        _to_squares(block[place], norms, rows[place], start)
+
+
+@njit(cache=True, inline="always")
+def _to_squares(products: np.ndarray, norms: np.ndarray, point: int, start: int) -> None:
+    """From one point's products with the points from `start` on, which include itself."""
+    own, others, zero = norms[point], norms[start:], products.dtype.type(0)
+    for j in range(len(products)):
+        products[j] = max(own + others[j] - (products[j] + products[j]), zero)
+    products[point - start] = zero
+
+
+def _upper_products(points: np.ndarray, out: np.ndarray) -> None:
+    """The upper half of X·Xᵀ. Halving leaves the work in a few large, and so efficient, products."""
+    if len(points) <= 2 * _TILE:
+        np.matmul(points, points.T, out=out)
+        return
+    half = -(-len(points) // (2 * _TILE)) * _TILE
+    np.matmul(points[:half], points[half:].T, out=out[:half, half:])
+    _upper_products(points[:half], out[:half, :half])
+    _upper_products(points[half:], out[half:, half:])
+
+
+@njit(cache=True)
+def _complete(matrix: np.ndarray, norms: np.ndarray) -> None:
+    """Turn the upper half of the products into all squared distances.
+
+    The mirror image goes through a tile, because rows of 2ᵏ cells all share a few cache sets.
+    """
+    count = len(matrix)
+    tile = np.empty((_TILE, _TILE), matrix.dtype)
+    for top in range(0, count, _TILE):
+        height = min(_TILE, count - top)
+        for i in range(top, top + height):
+            _to_squares(matrix[i][top:], norms, i, top)
+        for left in range(top + _TILE, count, _TILE):
+            width = min(_TILE, count - left)
             for i in range(height):
                 source = matrix[top + i][left : left + width]
                 for j in range(width):

@@ -5,25 +5,52 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numba import njit
 
 from lightning_mi.geometry.distances import Distances
 
 _CROSS_CELLS = 1 << 20
+# Taylor's series of 2ˣ, highest power first: within 2·10⁻⁷ for |x| ≤ ½.
+_POWERS_OF_TWO = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(6, -1, -1))
 
 
 def kernel_sums(distances: Distances, weights: np.ndarray, sigma: float) -> np.ndarray:
     """Σⱼ weightsⱼ · exp(−‖tᵢ − tⱼ‖² / 2σ²) for every i, with j = i included."""
     distances = distances.resolving(sigma)
-    rate = max(-math.log2(math.e) / 2 / sigma / sigma / distances.factor, -np.finfo(distances.dtype).max)
+    rate = max(-math.log2(math.e) / 2 / sigma / sigma / distances.factor, -float(np.finfo(distances.dtype).max))
+    if distances.device is None and distances.dtype == np.float32:
+        totals = np.zeros(len(weights))
+        for start, strip in distances.upper():
+            _add_strip(strip.numpy(), weights[start:].astype(np.float32), np.float32(rate), totals[start:])
+        return totals
     masses = torch.from_numpy(weights.astype(distances.dtype)).to(distances.device or "cpu")
     sums = torch.zeros_like(masses, dtype=torch.float64)
     for start, strip in distances.upper():
         stop = start + len(strip)
         # Terms below 2⁻¹⁰⁰ count for nothing, and denormal ones are slow.
-        kernel = (strip * float(rate)).clamp_(min=-100).exp2_()
+        kernel = (strip * rate).clamp_(min=-100).exp2_()
         sums[start:stop] += kernel @ masses[start:]
         sums[stop:] += masses[start:stop] @ kernel[:, len(strip) :]
     return sums.cpu().numpy()
+
+
+@njit(cache=True, fastmath={"reassoc", "contract"})
+def _add_strip(strip: np.ndarray, weights: np.ndarray, rate: np.float32, totals: np.ndarray) -> None:
+    """The same sums in one vectorised pass, with 2ˣ as a power of two, written as bits, times a polynomial."""
+    columns = np.zeros(len(weights), np.float32)
+    for i in range(len(strip)):
+        row, others, sums = np.ascontiguousarray(strip[i, i + 1 :]), weights[i + 1 :], columns[i + 1 :]
+        own, total = weights[i], np.float32(0)
+        for j in range(len(row)):
+            exponent = max(row[j] * rate, np.float32(-100))
+            whole, kernel = np.rint(exponent), np.float32(0)
+            for coefficient in _POWERS_OF_TWO:
+                kernel = kernel * (exponent - whole) + coefficient
+            kernel *= np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+            total += others[j] * kernel
+            sums[j] += own * kernel
+        totals[i] += own + total
+    totals += columns
 
 
 def cross_squares(

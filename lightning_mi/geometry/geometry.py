@@ -8,13 +8,15 @@ import torch
 
 from lightning_mi.discrete.counting import row_codes
 from lightning_mi.geometry.arithmetic import NARROW
+from lightning_mi.geometry.boruvka import boruvka
 from lightning_mi.geometry.diameters import diameters
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.gaussians import kernel_sums
 from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
 from lightning_mi.geometry.percentiles import exact_percentile, percentile
+from lightning_mi.geometry.prim import prim
 from lightning_mi.geometry.projection import principal_coordinates
-from lightning_mi.geometry.spanning import boruvka, prim
+from lightning_mi.geometry.scale import scale
 from lightning_mi.geometry.tree import Tree
 
 _LIST_LENGTH = 46
@@ -68,15 +70,8 @@ class Geometry:
 
     @cached_property
     def scale(self) -> float:
-        """s, the root mean square of the rows' pairwise distances, each clipped at their 95th percentile.
-
-        Where that percentile is 0, because nearly all rows are one point, nothing is clipped.
-        """
-        if len(self.points) == 1:
-            return 0.0
-        total = self.weights.sum()
-        copies = (self.weights * (self.weights - 1)).sum() / (total * (total - 1))
-        return percentile(self.distances, self.weights, 95 if copies < 0.95 else 100).clipped_rms
+        """s, about the root mean square of the rows' pairwise distances, with outliers clipped."""
+        return scale(self.distances, self.weights, lambda: self.tree)
 
     def percentile(self, percent: float) -> float:
         """A percentile of the rows' pairwise distances: to seven digits, and exactly where that matters to
@@ -98,9 +93,9 @@ class Geometry:
         """In parts, each point's `least` nearest other points and all that tie with the last of them."""
         return complete(self.distances, self._lists, np.arange(len(self.points)), least)
 
-    def principal_coordinates(self, count: int) -> np.ndarray:
-        """The points along at most `count` leading principal directions, with outliers drawn in."""
-        return principal_coordinates(self.distances, count)
+    def principal_coordinates(self) -> np.ndarray:
+        """The points in at most 64 coordinates that keep their leading principal directions, with outliers drawn in."""
+        return principal_coordinates(self.distances)
 
     @cached_property
     def _lists(self) -> Neighbours:

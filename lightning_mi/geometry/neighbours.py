@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from numba import njit
 
-from lightning_mi.geometry.arithmetic import exact_square
+from lightning_mi.geometry.arithmetic import close_square, exact_square
 from lightning_mi.geometry.distances import Distances
 
 _LIST_CELLS = 1 << 22
+_FEW_ROWS = 64
+_RANKED = 64
+_INFINITY_BITS = 0x7F800000
 
 
 class Neighbours(NamedTuple):
@@ -54,7 +57,8 @@ def complete(distances: Distances, lists: Neighbours, groups: np.ndarray, least:
     short = (lists.proven < least) & np.isfinite(lists.horizon)
     yield Neighbours(*(field[~short] for field in lists)) if short.any() else lists
     rows, length = lists.rows[short], 4 * lists.indices.shape[1]
-    if len(rows) and distances.dtype == np.float32:
+    # Many short lists mean clusters too tight for float32. A few are cheaper to settle one pair at a time.
+    if len(rows) > _FEW_ROWS and distances.dtype == np.float32:
         distances = distances.finer
     height = max(_LIST_CELLS // length, 1)
     for start in range(0, len(rows), height):
@@ -63,9 +67,7 @@ def complete(distances: Distances, lists: Neighbours, groups: np.ndarray, least:
 
 
 @njit(cache=True)
-def _least(
-    strip: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.ndarray, keys: np.ndarray
-) -> None:
+def _least(strip: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.ndarray, keys: np.ndarray) -> None:
     """The k least of each row outside its own group, sorted and padded with infinity.
 
     A row is folded into lanes. The k-th least of the lanes' minima bounds the row's k-th least, so only
@@ -74,7 +76,9 @@ def _least(
     count, length = len(groups), indices.shape[1]
     lanes = (4 * length + 63) // 64 * 64
     minima, infinity = np.empty(lanes, strip.dtype), strip.dtype.type(np.inf)
-    found, values = np.empty(count + 1, np.int32), np.empty(count + 1, strip.dtype)
+    rounded, chosen = np.empty(lanes, np.float32), np.empty(lanes + 1, np.uint32)
+    found, values = np.empty(count + 1, np.int32), np.empty(count + _RANKED, strip.dtype)
+    ranks, one = np.empty(_RANKED, np.int32), np.uint64(1)
     for i in range(len(strip)):
         row, group = strip[i], own[i]
         minima[:] = infinity
@@ -84,23 +88,34 @@ def _least(
                 value = part[j]
                 value = infinity if part_groups[j] == group else value
                 minima[j] = value if value < minima[j] else minima[j]
-        bound, size = _bound(minima, length), 0
         for lane in range(lanes):
-            if minima[lane] <= bound:
-                for j in range(lane, count, lanes):
-                    found[size], values[size] = j, row[j]
-                    size += (row[j] <= bound) & (groups[j] != group)
-        _sort(values[:size], found[:size])
-        for place in range(length):
-            indices[i, place] = found[place] if place < size else 0
-            keys[i, place] = values[place] if place < size else np.inf
+            rounded[lane] = minima[lane]
+        # Unsigned counters that advance by a comparison keep these loops free of branches.
+        bound, hits, size = _bound(rounded.view(np.int32), length), np.uint64(0), np.uint64(0)
+        for lane in range(lanes):
+            chosen[hits] = lane
+            hits += np.uint64(minima[lane] <= bound)
+        for start in range(0, count, lanes):
+            for hit in range(hits):
+                at = np.uint64(start) + chosen[hit]
+                if at >= count:
+                    break
+                found[size] = at
+                size += np.uint64(row[at] <= bound)
+        kept = np.uint64(0)
+        for place in range(size):
+            at = np.uint64(found[place])
+            found[kept], values[kept] = at, row[at]
+            kept += one if groups[at] != group else np.uint64(0)
+        _take_sorted(values, found, np.int64(kept), ranks, keys[i], indices[i])
 
 
-@njit(cache=True)
-def _bound(values: np.ndarray, least: int) -> float:
-    """A value that `least` of `values`, or only a few more, do not exceed; found by bisecting float32 bits."""
-    bits = values.astype(np.float32).view(np.int32)
-    low, high = np.int32(0), np.int32(0x7F800000)
+@njit(cache=True, inline="always")
+def _bound(bits: np.ndarray, least: int) -> np.float32:
+    """A number that `least` float32 values, or only a few more, do not exceed; by bisecting their bits."""
+    low, high = np.int32(_INFINITY_BITS), np.int32(0)
+    for j in range(len(bits)):
+        low, high = min(low, bits[j]), max(high, bits[j])
     while low < high:
         middle, under = np.int32(low + (high - low) // 2), np.int32(0)
         for j in range(len(bits)):
@@ -112,21 +127,33 @@ def _bound(values: np.ndarray, least: int) -> float:
             if under <= least + 2:
                 break
     # One step up covers float64 values that were rounded down.
-    return np.int32(min(high + 1, 0x7F800000)).view(np.float32)
+    return np.int32(min(int(high) + 1, _INFINITY_BITS)).view(np.float32)
 
 
-@njit(cache=True)
-def _sort(keys: np.ndarray, items: np.ndarray) -> None:
-    if len(keys) > 128:
-        order = np.argsort(keys, kind="mergesort")
-        keys[:], items[:] = keys[order], items[order]
+@njit(cache=True, inline="always")
+def _take_sorted(
+    values: np.ndarray, items: np.ndarray, size: np.int64, ranks: np.ndarray, keys: np.ndarray, out: np.ndarray
+) -> None:
+    """Fill `keys` and `out` with the least of the first `size` values and their items.
+
+    A few values are placed by counting the smaller ones, which vectorises where sorting would mispredict.
+    """
+    keys[:], out[:] = np.inf, 0
+    if size > len(ranks):
+        order = np.argsort(values[:size])[: len(keys)]
+        keys[: len(order)], out[: len(order)] = values[order], items[order]
         return
-    for i in range(1, len(keys)):
-        key, item, place = keys[i], items[i], np.uint64(i)
-        while place > 0 and keys[place - np.uint64(1)] > key:
-            keys[place], items[place] = keys[place - np.uint64(1)], items[place - np.uint64(1)]
-            place -= np.uint64(1)
-        keys[place], items[place] = key, item
+    ranks[:] = 0
+    for other in range(size):
+        value = values[other]
+        for j in range(_RANKED):
+            ranks[j] += values[j] > value
+    for j in range(size):
+        place = ranks[j]
+        while place < len(keys) and keys[place] != np.inf:
+            place += 1
+        if place < len(keys):
+            keys[place], out[place] = values[j], items[j]
 
 
 @njit(cache=True)
@@ -149,9 +176,32 @@ def _settle(
                 break
             if key[stop] * (1 - relative) - margin > key[stop - 1] * (1 + relative) + margin:
                 if stop - start > 1:
-                    for place in range(start, stop):
-                        key[place] = exact_square(points, rows[i], index[place]) * factor
-                    _sort(key[start:stop], index[start:stop])
+                    _order_exactly(points, rows[i], index[start:stop], key[start:stop], factor)
                 start = stop
         proven[i], horizon[i] = start, max(key[start] * (1 - relative) - margin, 0.0) / factor
     return proven, horizon
+
+
+@njit(cache=True)
+def _order_exactly(points: np.ndarray, point: int, others: np.ndarray, keys: np.ndarray, factor: float) -> None:
+    for place in range(len(others)):
+        keys[place] = close_square(points, point, others[place]) * factor
+    _sort(keys, others)
+    apart = 1 + (points.shape[1] + 2) * 2.0**-50
+    for second in range(1, len(keys)):
+        if keys[second] <= keys[second - 1] * apart:
+            for place in range(len(others)):
+                keys[place] = exact_square(points, point, others[place]) * factor
+            _sort(keys, others)
+            return
+
+
+@njit(cache=True)
+def _sort(keys: np.ndarray, items: np.ndarray) -> None:
+    """By insertion, since the keys are nearly in order."""
+    for i in range(1, len(keys)):
+        key, item, place = keys[i], items[i], i
+        while place > 0 and keys[place - 1] > key:
+            keys[place], items[place] = keys[place - 1], items[place - 1]
+            place -= 1
+        keys[place], items[place] = key, item

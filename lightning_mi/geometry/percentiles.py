@@ -1,4 +1,8 @@
-"""Percentiles of all pairwise distances without holding them: a radix selection on their float32 bits."""
+"""Percentiles of all pairwise distances without holding them.
+
+A few rows give a window that should hold the percentile. One pass then sums the squares below the window,
+and bins those inside it by their float32 bits. A window that misses, or is too coarse, costs another pass.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,8 +13,10 @@ from numba import njit
 
 from lightning_mi.geometry.distances import Distances
 
-_BINS = 1 << 16
-_COARSE_SHIFT = 15
+_BIN_BITS = 14
+_INFINITY_BITS = 0x7F800000
+_GUESS_ROWS = 160
+_GUESS_MARGIN = 2.0
 
 
 class Percentile(NamedTuple):
@@ -20,20 +26,33 @@ class Percentile(NamedTuple):
     clipped_rms: float
 
 
-def percentile(distances: Distances, weights: np.ndarray, percent: float) -> Percentile:
-    """As `np.percentile(pdist(t), percent)`, to seven digits, where point i stands `weights[i]` times in t."""
-    pairs, ranks, fraction = _ranks(weights, percent)
-    coarse = np.cumsum(_tally(distances, weights, 0, _COARSE_SHIFT)[0])
-    bins = np.searchsorted(coarse, ranks, side="right").tolist()
-    low, total = _select(distances, weights, coarse, bins[0], ranks)
-    high = low[1] if bins[1] <= bins[0] + 1 else _select(distances, weights, coarse, bins[1], ranks)[0][1]
+class _Tally(NamedTuple):
+    """Pairs and the sums of their squares: first those below a window, then those in each of its bins."""
 
-    cap = np.sqrt(low[0]) + fraction * (np.sqrt(high) - np.sqrt(low[0]))
+    counts: np.ndarray
+    sums: np.ndarray
+
+
+def percentile(distances: Distances, weights: np.ndarray, percent: float, coarseness: int = 0) -> Percentile:
+    """As `np.percentile(pdist(t), percent)`, where point i stands `weights[i]` times in t.
+
+    It is right to float32's precision, less the last `coarseness` bits.
+    """
+    pairs, ranks, fraction = _ranks(weights, percent)
+    if ranks[1] < _copies(weights):
+        return Percentile(0.0, 0.0)
+    window = _guess(distances, weights, percent)
+    squares, total = _select(distances, weights, ranks, window, coarseness)
+    if len(squares) == 1:
+        squares += _select(distances, weights, ranks[1:], window, coarseness)[0]
+
+    low, high = np.sqrt(squares)
+    cap = low + fraction * (high - low)
     mean_square = (total + (pairs - 1 - ranks[0]) * cap**2) / pairs
     found = Percentile(float(cap / np.sqrt(distances.factor)), float(np.sqrt(mean_square / distances.factor)))
-    # Outliers can leave the bulk's distances below the rounding error. Copies are at exactly 0.
-    if ranks[1] >= _copies(weights) and distances.resolving(found.clipped_rms / 4) is not distances:
-        return percentile(distances.finer, weights, percent)
+    # Outliers can leave the bulk's distances below the rounding error.
+    if distances.resolving(found.clipped_rms / 4) is not distances:
+        return percentile(distances.finer, weights, percent, coarseness)
     return found
 
 
@@ -68,59 +87,102 @@ def _copies(weights: np.ndarray) -> float:
     return float((weights * (weights - 1) / 2).sum())
 
 
+def _guess(distances: Distances, weights: np.ndarray, percent: float) -> tuple[int, int]:
+    """From rows spread evenly over the distance from the centre, which is what most sets their distances."""
+    order = np.argsort(distances.norms)
+    ends = np.cumsum(weights[order])
+    sample = order[np.searchsorted(ends, (np.arange(_GUESS_ROWS) + 0.5) / _GUESS_ROWS * ends[-1])]
+    points = torch.from_numpy(distances.points[sample]).double()
+    squares = torch.cdist(points - points[0], points - points[0]).square() * distances.factor
+    bits = np.sort(squares.float().numpy().view(np.int32), axis=None)
+    shares = np.clip([percent - _GUESS_MARGIN, percent + _GUESS_MARGIN], 0, 100) / 100
+    low, high = bits[(shares * (len(bits) - 1)).astype(int)].tolist()
+    return low, high + 1
+
+
 def _select(
-    distances: Distances, weights: np.ndarray, coarse: np.ndarray, first_bin: int, ranks: tuple[int, int]
-) -> tuple[np.ndarray, float]:
-    """The squares at `ranks`, looked for in two coarse bins, and the sum of all squares up to the first."""
-    floor = first_bin << _COARSE_SHIFT
-    counts, total = _tally(distances, weights, floor, 0)
-    filled = np.flatnonzero(counts)
-    squares = (floor + filled).astype(np.int32).view(np.float32).astype(np.float64)
-    ends = (coarse[first_bin - 1] if first_bin else 0) + np.cumsum(counts[filled])
-    taken = np.clip(ranks[0] + 1 - (ends - counts[filled]), 0, counts[filled])
-    found = np.minimum(np.searchsorted(ends, ranks, side="right"), len(filled) - 1)
-    return squares[found], total + float((taken * squares).sum())
+    distances: Distances,
+    weights: np.ndarray,
+    ranks: tuple[int, ...],
+    window: tuple[int, int],
+    coarseness: int,
+) -> tuple[list[float], float]:
+    """The square at the first of `ranks`, those at the others if they come free, and the sum up to the first."""
+    low, high = window
+    while True:
+        shift = max((high - low - 1).bit_length() - _BIN_BITS, 0)
+        counts, sums = _tally(distances, weights, low, high, shift)
+        ends = np.cumsum(counts)
+        places = np.searchsorted(ends, ranks, side="right").tolist()
+        known = [0 < place < len(counts) and (shift <= coarseness or counts[place] == 1) for place in places]
+        first = places[0]
+        if known[0]:
+            squares = [sums[place] / counts[place] for place, sure in zip(places, known, strict=True) if sure]
+            return squares, sums[:first].sum() + (ranks[0] + 1 - ends[first - 1]) * squares[0]
+        if first == 0:
+            low, high = 0, low
+        elif first == len(counts):
+            low, high = high, _INFINITY_BITS + 1
+        else:
+            low, high = low + ((first - 1) << shift), min(low + (first << shift), high)
 
 
-def _tally(distances: Distances, weights: np.ndarray, floor: int, shift: int) -> tuple[np.ndarray, float]:
-    """Pairs counted by (bits − floor) >> shift, and the sum of the squares below the floor."""
-    counts, total = np.zeros(_BINS), 0.0
-    if floor == 0:
-        counts[0] = _copies(weights)
+def _tally(distances: Distances, weights: np.ndarray, low: int, high: int, shift: int) -> _Tally:
+    tally = _Tally(np.zeros(1 + (1 << _BIN_BITS)), np.zeros(1 + (1 << _BIN_BITS)))
+    tally.counts[int(low == 0)] = _copies(weights)
     for start, strip in distances.upper():
         if distances.device is None:
-            total += _tally_strip(strip.float().numpy(), weights[start:], floor, shift, counts)
+            _tally_strip(strip.float().numpy(), weights[start:], low, high, shift, *tally)
         else:
-            total += _tally_strip_in_torch(strip.float(), weights[start:], floor, shift, counts)
-    return counts, total
+            _tally_strip_in_torch(strip.float(), weights[start:], low, high, shift, *tally)
+    return tally
 
 
 @njit(cache=True, fastmath={"reassoc", "contract"})
-def _tally_strip(strip: np.ndarray, weights: np.ndarray, floor: int, shift: int, counts: np.ndarray) -> float:
-    total = 0.0
+def _tally_strip(
+    strip: np.ndarray,
+    weights: np.ndarray,
+    low: int,
+    high: int,
+    shift: int,
+    counts: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    inside = np.empty(strip.shape[1] + 1, np.uint32)
+    floor, span = np.int32(low), np.uint32(high - low)
     for i in range(len(strip)):
         row, others = np.ascontiguousarray(strip[i, i + 1 :]), weights[i + 1 :]
-        bits, own = row.view(np.int32), weights[i]
-        below = 0.0
-        if floor:
-            for j in range(len(row)):
-                below += others[j] * (row[j] if bits[j] < floor else np.float32(0))
-        total += own * below
+        bits, count, total = row.view(np.int32), 0.0, 0.0
         for j in range(len(row)):
-            slot = np.uint64((bits[j] - floor) >> shift)
-            if slot < _BINS:
-                counts[slot] += own * others[j]
-    return total
+            weight = others[j] * (bits[j] < floor)
+            count, total = count + weight, total + weight * row[j]
+        counts[0] += weights[i] * count
+        sums[0] += weights[i] * total
+        # Collected without a branch, which would be mispredicted at every hit.
+        hits = np.uint64(0)
+        for j in range(len(row)):
+            inside[hits] = j
+            hits += np.uint64(np.uint32(bits[j] - floor) < span)
+        for hit in inside[:hits]:
+            place, weight = 1 + ((bits[hit] - floor) >> shift), weights[i] * others[hit]
+            counts[place] += weight
+            sums[place] += weight * row[hit]
 
 
 def _tally_strip_in_torch(
-    strip: torch.Tensor, weights: np.ndarray, floor: int, shift: int, counts: np.ndarray
-) -> float:
-    on_device = torch.from_numpy(weights).to(strip.device)
+    strip: torch.Tensor,
+    weights: np.ndarray,
+    low: int,
+    high: int,
+    shift: int,
+    counts: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    on_device, bits = torch.from_numpy(weights).to(strip.device), strip.view(torch.int32)
     pairs = torch.outer(on_device[: len(strip)], on_device).triu_(1)
-    slots = (strip.view(torch.int32) - floor) >> shift
-    inside = (slots >= 0) & (slots < _BINS)
-    # Whole numbers in float64 add exactly, so the order of a GPU's atomic additions does not matter.
-    tallied = on_device.new_zeros(_BINS).index_add_(0, slots[inside], pairs[inside])
-    counts += tallied.cpu().numpy()
-    return float(pairs.mul_(strip).masked_fill_(slots >= 0, 0).sum())
+    inside = (bits >= low) & (bits < high)
+    places, chosen = 1 + ((bits[inside] - low) >> shift), pairs[inside]
+    for totals, values in (counts, chosen), (sums, chosen * strip[inside]):
+        totals += on_device.new_zeros(len(totals)).index_add_(0, places, values).cpu().numpy()
+    counts[0] += float(pairs.mul_(bits < low).sum())
+    sums[0] += float(pairs.mul_(strip).sum())

@@ -21,13 +21,20 @@ class Tree:
 
     def cut(self, radius: float) -> np.ndarray:
         """Each point's cluster, numbered from 0, when points at most `radius` apart are joined."""
-        roots = np.arange(len(self.lengths) + 1)
-        join(roots, self.ends[: np.searchsorted(self.lengths, radius, side="right")])
-        return (np.cumsum(roots == np.arange(len(roots))) - 1)[roots]
+        return self._clusters(self.ends[: np.searchsorted(self.lengths, radius, side="right")])
+
+    def cut_by_size(self, weights: np.ndarray, least: int) -> np.ndarray:
+        """Each point's cluster, when an edge is skipped if both its clusters weigh `least` by then."""
+        return self._clusters(self.ends[_growing(self.ends, weights.copy(), least)])
 
     def entropies(self, weights: np.ndarray) -> np.ndarray:
         """The entropy of the cluster label in bits, after 0, 1, … n − 1 merges of points with `weights`."""
         return _entropies(self.ends, weights.copy())
+
+    def _clusters(self, ends: np.ndarray) -> np.ndarray:
+        roots = np.arange(len(self.lengths) + 1)
+        join(roots, ends)
+        return (np.cumsum(roots == np.arange(len(roots))) - 1)[roots]
 
 
 @njit(cache=True)
@@ -49,6 +56,17 @@ def _root(roots: np.ndarray, point: int) -> int:
         roots[point] = roots[roots[point]]
         point = roots[point]
     return point
+
+
+@njit(cache=True)
+def _growing(ends: np.ndarray, sizes: np.ndarray, least: int) -> np.ndarray:
+    roots, kept = np.arange(len(sizes)), np.zeros(len(ends), np.bool_)
+    for edge in range(len(ends)):
+        first, second = _root(roots, ends[edge, 0]), _root(roots, ends[edge, 1])
+        if min(sizes[first], sizes[second]) < least:
+            roots[second], kept[edge] = first, True
+            sizes[first] += sizes[second]
+    return kept
 
 
 @njit(cache=True)

@@ -10,7 +10,14 @@ from scipy.stats import entropy
 from sklearn.cluster import DBSCAN
 from sklearn.metrics import mutual_info_score
 
-from lightning_mi import BinningEstimator, DBSCANEstimator, DBSCANSweepEstimator, Layer, measure
+from lightning_mi import (
+    BinningEstimator,
+    DBSCANEstimator,
+    DBSCANLocalEstimator,
+    DBSCANSweepEstimator,
+    Layer,
+    measure,
+)
 from lightning_mi.estimators.suite import Suite
 from tests.support.clouds import CLOUDS
 
@@ -72,10 +79,16 @@ def test_merge_radii_leave_the_stated_counts():
     radii = Suite().read(Layer(t), {}).radii
     assert {1, 89} <= set(radii)
     for count, radius in radii.items():
-        assert (
-            DBSCAN(radius, min_samples=1, metric="precomputed").fit_predict(squareform(pdist(t))).max() + 1
-            == count
-        )
+        assert DBSCAN(radius, min_samples=1, metric="precomputed").fit_predict(squareform(pdist(t))).max() + 1 == count
+
+
+def test_local_radii_follow_each_clusters_own_density():
+    tight, loose = np.arange(8) / 1000, np.arange(8) * 10.0
+    t, y = np.concatenate([tight, 1 + tight, 100 + loose, 200 + loose]), np.repeat(np.arange(4), 8)
+    chance = one(BinningEstimator(1), y, y)["i_ty_chance"]
+    assert one(DBSCANLocalEstimator(), t, y)["i_ty"] == pytest.approx(2 - chance)
+    rng = np.random.default_rng(0)
+    assert abs(one(DBSCANLocalEstimator(), rng.normal(size=(1000, 20)), rng.integers(10, size=1000))["i_ty"]) < 0.05
 
 
 def test_sweep_worked_example():

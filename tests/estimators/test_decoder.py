@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
-from scipy.stats import entropy
+from scipy.stats import entropy, multivariate_normal
 
 from lightning_mi import DecoderEstimator, measure
-from lightning_mi.estimators.discriminant import SHARPNESS, discriminant_chances
+from lightning_mi.estimators.discriminant import SHARPNESS, linear_chances, quadratic_chances
 from lightning_mi.estimators.vote import NEIGHBOUR_COUNTS, vote_shares
 from lightning_mi.geometry import Geometry
 from tests.support.clouds import CLOUDS
@@ -29,20 +29,32 @@ def test_the_vote_equals_its_slow_twin(name, shape):
         np.testing.assert_allclose(found, (votes * same).sum(1) / k, atol=1e-12)
 
 
-def test_the_discriminant_equals_refitting_without_each_row():
+def test_the_linear_discriminant_equals_refitting_without_each_row():
     rng = np.random.default_rng(0)
     y = np.arange(40) % 3
     x = rng.normal(size=(3, 4))[y] + rng.normal(size=(40, 4))
-    found = discriminant_chances(x, y)[SHARPNESS.index(1)]
+    found = linear_chances(x, y)[SHARPNESS.index(1)]
     for row in range(40):
         others, labels = np.delete(x, row, 0), np.delete(y, row)
         means = np.stack([others[labels == label].mean(0) for label in range(3)])
         residuals = others - means[labels]
         precision = np.linalg.inv(residuals.T @ residuals / (39 - 3))
         squares = cdist(x[[row]], means, "mahalanobis", VI=precision)[0] ** 2
-        assert found[row] == pytest.approx(
-            softmax(np.log(np.bincount(labels)) - squares / 2)[y[row]], abs=1e-4
-        )
+        assert found[row] == pytest.approx(softmax(np.log(np.bincount(labels)) - squares / 2)[y[row]], abs=1e-4)
+
+
+def test_the_quadratic_discriminant_equals_refitting_without_each_row():
+    rng = np.random.default_rng(0)
+    y = np.arange(40) % 3
+    x = rng.normal(size=(40, 3)) * (1 + y[:, None])
+    found = quadratic_chances(x, y)[SHARPNESS.index(1)]
+    for row in range(40):
+        parts = [np.delete(x, row, 0)[np.delete(y, row) == label] for label in range(3)]
+        covariances = [np.cov(part.T, ddof=0) + np.cov(x.T, ddof=0) / len(part) for part in parts]
+        joint = [
+            len(p) * multivariate_normal(p.mean(0), c).pdf(x[row]) for p, c in zip(parts, covariances, strict=True)
+        ]
+        assert found[row] == pytest.approx(joint[y[row]] / sum(joint), abs=1e-5)
 
 
 @pytest.mark.parametrize("width", [10, 500])
@@ -60,9 +72,7 @@ def test_classes_that_no_line_separates():
     assert decode(t + np.sign(t), (t > 0).sum(1) % 2) > 0.95
 
 
-@pytest.mark.parametrize(
-    ("count", "width", "classes"), [(1000, 20, 10), (300, 200, 2), (500, 3, 100), (40, 50, 4)]
-)
+@pytest.mark.parametrize(("count", "width", "classes"), [(1000, 20, 10), (300, 200, 2), (500, 3, 100), (40, 50, 4)])
 def test_shuffled_labels_score_nothing(count, width, classes):
     rng = np.random.default_rng(0)
     t = rng.normal(size=(count, width))

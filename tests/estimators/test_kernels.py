@@ -53,7 +53,7 @@ def test_two_points():
 
 def test_bounds_equal_the_slow_twin_and_hold_the_noisy_channel_between_them():
     values = one(KernelEstimator(0.5), T, Y)
-    within = sum(np.mean(Y == label) * slow_bound(T[Y == label], 0.5) for label in range(3))
+    within = sum(np.mean(label == Y) * slow_bound(T[label == Y], 0.5) for label in range(3))
     expected = {
         "i_xt": slow_bound(T, 0.5),
         "i_xt_lower": slow_bound(T, 1),
@@ -64,9 +64,17 @@ def test_bounds_equal_the_slow_twin_and_hold_the_noisy_channel_between_them():
 
 
 def test_one_outlier_does_not_move_the_default():
-    assert one(KernelEstimator(), [*T, [1e6] * 4])["i_xt"] == pytest.approx(
-        one(KernelEstimator(), T)["i_xt"], abs=0.1
-    )
+    assert one(KernelEstimator(), [*T, [1e6] * 4])["i_xt"] == pytest.approx(one(KernelEstimator(), T)["i_xt"], abs=0.1)
+
+
+def test_a_small_far_cluster_sets_the_scale_and_scattered_outliers_do_not():
+    rng = np.random.default_rng(0)
+    t = rng.normal(size=(2000, 5)) / 1000
+    clustered, scattered = t.copy(), t.copy()
+    clustered[:20] += 1
+    scattered[:20] *= 1e5
+    assert one(KernelEstimator(), clustered)["i_xt"] == pytest.approx(entropy([99, 1], base=2), abs=0.01)
+    assert Layer(scattered).geometry.scale == pytest.approx(Layer(t).geometry.scale, rel=0.05)
 
 
 def test_two_passes_do_not_count_noise():
@@ -92,9 +100,7 @@ def test_two_passes_find_real_information_and_stay_below_it():
 def test_two_passes_equal_the_slow_twin_and_one_pass_when_equal():
     again, sigma = T + np.random.default_rng(1).normal(size=T.shape) / 2, Layer(T).geometry.scale / 4
     logs = -cdist(T, again, "sqeuclidean") / 2 / sigma**2
-    best = max(
-        (np.diag(logs / w) - logsumexp(logs / w, 1, 1 / 200)).mean() for w in np.geomspace(1, 100, 200)
-    )
+    best = max((np.diag(logs / w) - logsumexp(logs / w, 1, 1 / 200)).mean() for w in np.geomspace(1, 100, 200))
     assert one(KernelEstimator(), T, second_pass=again)["i_xt"] == pytest.approx(best / math.log(2), abs=0.03)
     assert one(KernelEstimator(), T, second_pass=T) == pytest.approx(one(KernelEstimator(), T), abs=1e-5)
 
@@ -124,14 +130,12 @@ def test_matrix_entropy_refuses_what_would_take_hours():
 @pytest.mark.parametrize("base", [BinningEstimator(bins=3), BinningEstimator(bins=3, adaptive=True)])
 def test_conditional_binning_obeys_the_chain_rule(base):
     plain = one(base, T, Y)
-    assert one(ConditionalEstimator(base), T, Y)["i_xt_given_y"] == pytest.approx(
-        plain["i_xt"] - plain["i_ty"]
-    )
+    assert one(ConditionalEstimator(base), T, Y)["i_xt_given_y"] == pytest.approx(plain["i_xt"] - plain["i_ty"])
 
 
 def test_conditional_uses_the_whole_layers_scale_and_radius():
     sigma = Layer(T).geometry.scale / 4
-    expected = sum(np.mean(Y == label) * slow_bound(T[Y == label], sigma) for label in range(3))
+    expected = sum(np.mean(label == Y) * slow_bound(T[label == Y], sigma) for label in range(3))
     assert one(ConditionalEstimator(KernelEstimator()), T, Y)["i_xt_given_y"] == pytest.approx(expected)
     collapsed = np.eye(3)[Y] + 1e-4 * T[:, :3]
     assert one(ConditionalEstimator(KernelEstimator()), collapsed, Y)["i_xt_given_y"] < 1e-3

@@ -12,6 +12,7 @@ from lightning_mi import (
     BinningEstimator,
     ConditionalEstimator,
     DBSCANEstimator,
+    DBSCANLocalEstimator,
     Estimator,
     KernelEstimator,
     Layer,
@@ -34,6 +35,7 @@ OURS = [
     BinningEstimator(bins=4, range=(-1, 1), name="ranged"),
     BinningEstimator(bins=3, adaptive=True, name="adaptive"),
     KernelEstimator(0.3, name="bounds"),
+    DBSCANLocalEstimator(),
     NoisyChannelEstimator(draws=500),
     MatrixEntropyEstimator(alpha=2),
     ConditionalEstimator(DBSCANEstimator()),
@@ -104,13 +106,9 @@ def test_check_estimator_names_each_fault(estimator, fault):
 def test_the_torch_path_gives_the_hosts_values():
     host = Suite(OURS).read(Layer(T, Y), {}).values
     found = (
-        Suite(OURS)
-        .read(Layer(T, Y, device=torch.device("cuda" if torch.cuda.is_available() else "cpu")), {})
-        .values
+        Suite(OURS).read(Layer(T, Y, device=torch.device("cuda" if torch.cuda.is_available() else "cpu")), {}).values
     )
-    assert {key: value.value for key, value in found.items()} == pytest.approx(
-        {k: v.value for k, v in host.items()}
-    )
+    assert {key: value.value for key, value in found.items()} == pytest.approx({k: v.value for k, v in host.items()})
 
 
 def test_a_device_out_of_memory_leaves_the_work_to_the_host():
@@ -194,14 +192,13 @@ def test_intervals_are_as_wide_as_fresh_probes_vary():
         return 2 * np.eye(4)[y] + rng.normal(size=(400, 4)), y
 
     fresh = [flat(measure(*probe(seed))) for seed in range(40)]
-    with_bars = flat(measure(*probe(0), subsamples=30))
-    assert all(
-        (name, f"{quantity}_low") in with_bars for name, quantity in fresh[0] if quantity != "saturated"
-    )
+    with_bars = [flat(measure(*probe(seed), subsamples=10)) for seed in range(6)]
+    assert all((name, f"{quantity}_low") in with_bars[0] for name, quantity in fresh[0] if quantity != "saturated")
     for name, quantity in ("kernel", "i_xt"), ("decoder", "i_ty"), ("dbscan_sweep", "log_clusters"):
-        low, high = with_bars[name, f"{quantity}_low"], with_bars[name, f"{quantity}_high"]
-        assert low < with_bars[name, quantity] == fresh[0][name, quantity] < high
-        assert 0.6 < (high - low) / 4 / np.std([found[name, quantity] for found in fresh]) < 1.7
+        low, high = (np.array([found[name, f"{quantity}_{end}"] for found in with_bars]) for end in ("low", "high"))
+        assert low[0] < with_bars[0][name, quantity] == fresh[0][name, quantity] < high[0]
+        # 2.26 is Student's t for ten halves.
+        assert 0.6 < np.mean(high - low) / 2 / 2.26 / np.std([found[name, quantity] for found in fresh]) < 1.5
 
 
 def test_the_shuffled_baseline_stands_beside_each_i_ty():

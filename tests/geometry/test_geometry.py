@@ -47,9 +47,7 @@ def test_clusters_and_diameters(cloud, device):
         widest = np.where(expected[:, None] == expected, exact, 0).max(1)
         by_cluster = np.zeros(expected.max() + 1)
         np.maximum.at(by_cluster, expected, widest)
-        np.testing.assert_allclose(
-            geometry.diameters(clusters)[clusters[geometry.inverse]], by_cluster[expected], 1e-6
-        )
+        np.testing.assert_allclose(geometry.diameters(clusters)[clusters[geometry.inverse]], by_cluster[expected], 1e-6)
 
 
 def test_scale_percentile_and_kernel(cloud, device):
