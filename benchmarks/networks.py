@@ -1,0 +1,48 @@
+"""Activations of trained networks, on which the benchmarks run."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_mi import capture, datasets
+
+SZT_WIDTHS = (12, 10, 7, 5, 4, 3, 2)
+MNIST_WIDTHS = (784, 1024, 20, 20, 20, 10)
+
+
+def perceptron(widths: tuple[int, ...], activation: type[nn.Module] = nn.Tanh) -> nn.Sequential:
+    """Linear layers with an activation between each two."""
+    parts = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*parts[:-1])
+
+
+def train(net: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, epochs: int, rate: float = 1e-3) -> None:
+    """Adam on shuffled batches of 128."""
+    optimizer = torch.optim.Adam(net.parameters(), rate)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(inputs)).split(128):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(net(inputs[rows]), labels[rows]).backward()
+            optimizer.step()
+
+
+def flat_mnist(train: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """MNIST with each image as one row."""
+    images, labels = datasets.mnist(train=train)
+    return images.flatten(1), labels
+
+
+def trained_layers() -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Two layers of the SZT network after 200 epochs and two of the MNIST network after 2, with labels."""
+    torch.manual_seed(0)
+    inputs, labels = datasets.szt()
+    train(net := perceptron(SZT_WIDTHS), inputs, labels, 200)
+    szt = capture(net, inputs, ["3", "9"])
+    train(net := perceptron(MNIST_WIDTHS), *flat_mnist(True), 2)
+    images, digits = flat_mnist(False)
+    mnist = capture(net, images, ["1", "7"])
+    layers = [("SZT", szt["9"], labels), ("SZT", szt["3"], labels)]
+    layers += [("MNIST", mnist["7"], digits), ("MNIST", mnist["1"][:4096], digits[:4096])]
+    return {f"{name} {len(t):,} × {t.shape[1]:,}": (t.numpy(), y.numpy()) for name, t, y in layers}

@@ -1,0 +1,36 @@
+"""The benchmarks' answers, never their times."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks import scoreboard, speed
+from benchmarks.tasks import TASKS
+from lightning_mi import DecoderEstimator, measure
+
+
+def test_the_true_values_match_closed_forms():
+    assert TASKS["2 Gaussians"].i_ty == pytest.approx(0.485944, abs=0.005)
+    assert TASKS["10 equal clusters"].i_ty == pytest.approx(np.log2(10))
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_default_i_ty_is_near_the_truth_and_not_above_it(name):
+    task = TASKS[name]
+    values = [measure(*task.sample(2048, np.random.default_rng(s)), DecoderEstimator()) for s in range(4)]
+    assert -0.15 < np.mean([found["decoder"]["i_ty"] for found in values]) - task.i_ty < 0.02
+
+
+def test_the_scoreboard_scores_every_estimator(tmp_path, capsys):
+    scoreboard.main(["--quick", "--csv", str(tmp_path / "scores.csv")])
+    errors = pd.read_csv(tmp_path / "scores.csv").query("task == 'noise'").groupby("estimator").error.mean()
+    assert errors["binning"] > 3 > 0.1 > abs(errors["decoder"])
+    printed = capsys.readouterr().out
+    assert all(estimator.name in printed for estimator in scoreboard.ESTIMATORS)
+
+
+def test_the_peers_compute_what_we_do(digits):
+    t, y = digits[0][:300, 18:22].numpy(), digits[1][:300].numpy()
+    np.testing.assert_allclose(speed.our_proxies(t, [0.1, 0.2]), speed.peer_proxies(t, [0.1, 0.2]), atol=1e-6)
+    ours = measure(t, y)["binning"]
+    assert speed.peer_binning(t, y) == pytest.approx((ours["i_xt"], ours["i_ty"], ours["i_ty_chance"]), abs=0.05)
