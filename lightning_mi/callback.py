@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import lightning.pytorch as pl
-import pytorch_lightning
 from torch import Tensor, nn
 
 from lightning_mi.activations.sandbox import sharded_modules, waiting_lazy_modules
@@ -18,6 +16,7 @@ from lightning_mi.history.saving import FORMAT_VERSION
 from lightning_mi.training.internals import logger_step
 from lightning_mi.training.mailbox import Mailbox
 from lightning_mi.training.monitors import Monitors
+from lightning_mi.training.packages import CALLBACKS
 from lightning_mi.training.progress import Memory, Moment
 from lightning_mi.training.ranks import check_strategy
 from lightning_mi.training.run import Run
@@ -26,7 +25,7 @@ from lightning_mi.training.settings import Settings
 from lightning_mi.training.sources import by_split
 
 
-class InformationPlaneCallback(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
     """Logs how much each layer keeps of the input, I(X;T), and of the label, I(T;Y), in bits.
 
     It replays the module's own step on a fixed random probe, and leaves training as it was, bit for bit.
@@ -125,11 +124,7 @@ class InformationPlaneCallback(pl.Callback, pytorch_lightning.Callback):  # type
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the running fit and Lightning's bound `log`, which would drag the model into a pickle."""
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key not in ("_run", "_monitors", "log", "log_dict")
-        }
+        return {key: value for key, value in vars(self).items() if key not in ("_run", "_monitors", "log", "log_dict")}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._evaluating = stage != "fit"
@@ -167,14 +162,10 @@ class InformationPlaneCallback(pl.Callback, pytorch_lightning.Callback):  # type
         """Lazy modules have drawn their weights by now, and nothing has been updated yet."""
         self._measure_start()
 
-    def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._run.updated = self._run.updated or trainer.global_step > self._step_before
         self._memory.add_loss(outputs, trainer)
-        now = self._unmeasured = Moment(
-            trainer.current_epoch, batch_idx + 1, trainer.global_step, logger_step(trainer)
-        )
+        now = self._unmeasured = Moment(trainer.current_epoch, batch_idx + 1, trainer.global_step, logger_step(trainer))
         schedule = self._settings.schedule
         read_soon = self._monitors.read_after_batch(trainer, batch_idx, self._step_before)
         if read_soon:
@@ -216,7 +207,7 @@ class InformationPlaneCallback(pl.Callback, pytorch_lightning.Callback):  # type
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._evaluating = False
-        vars(self).pop("_run", None)
+        self.__dict__.pop("_run", None)
 
     def _measure_start(self) -> None:
         if self._needs_start:
@@ -240,8 +231,6 @@ class InformationPlaneCallback(pl.Callback, pytorch_lightning.Callback):  # type
 
     def _folder_suffix(self, trainer: Any) -> str:
         """Of several callbacks, the one with the default prefix, or else the first, has the plain folder."""
-        prefixes = [
-            one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)
-        ]
+        prefixes = [one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
         own = self._settings.prefix
         return "" if own == ("mi" if "mi" in prefixes else prefixes[0]) else f"_{own}"

@@ -58,9 +58,7 @@ def _analyze(source: list[str], output: str, quiet: bool, no_labels: bool, **opt
         options["labels"] = False
     history = analyze(source, output, progress=not quiet, **options)
     for split, facts in history.meta["splits"].items():
-        labels = (
-            "no labels" if facts["label_entropy"] is None else f"H(Y) = {facts['label_entropy']:.3f} bits"
-        )
+        labels = "no labels" if facts["label_entropy"] is None else f"H(Y) = {facts['label_entropy']:.3f} bits"
         print(f"{split}: {facts['num_samples']:,} samples, {labels}, layers {', '.join(facts['layers'])}")
     print(f"Wrote {len(history):,} measurement{'s' * (len(history) != 1)} to {output}")
     print(f"See them with: lightning-mi report {shlex.quote(output)}")
@@ -94,9 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         lines = "".join(f"\n  lightning-mi {name} {example}" for example in examples)
         return commands.add_parser(name, help=summary, description=summary, epilog=f"example:{lines}", **look)
 
-    demo = add(
-        "demo", "Train Shwartz-Ziv and Tishby's network and report on it.", "--epochs 300 --logdir runs"
-    )
+    demo = add("demo", "Train Shwartz-Ziv and Tishby's network and report on it.", "--epochs 300 --logdir runs")
     demo.set_defaults(command=_demo)
     demo.add_argument("--epochs", type=_count, metavar="N", help="default: enough to show compression")
     demo.add_argument("--logdir", default="lightning_logs", metavar="DIR", help="default: %(default)s")
@@ -108,9 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     page.set_defaults(command=_report)
     page.add_argument("runs", nargs="+", metavar="RUN", help="a log folder, or a folder of them")
-    page.add_argument(
-        "-o", "--output", metavar="PAGE", help="default: report.html, inside RUN if there is one"
-    )
+    page.add_argument("-o", "--output", metavar="PAGE", help="default: report.html, inside RUN if there is one")
 
     again = add(
         "analyze",
@@ -147,9 +141,7 @@ def _add_analysis_options(parser: argparse.ArgumentParser) -> None:
     labels = arrays.add_mutually_exclusive_group()
     labels.add_argument("--labels", help="a file, or an array's name; default: labels, label, y or target")
     labels.add_argument("--no-labels", action="store_true", help="measure I(X;T) alone")
-    arrays.add_argument(
-        "--first-axis", choices=["samples", "epochs"], help="what each array's first axis counts"
-    )
+    arrays.add_argument("--first-axis", choices=["samples", "epochs"], help="what each array's first axis counts")
 
 
 if __name__ == "__main__":

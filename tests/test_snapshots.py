@@ -12,9 +12,7 @@ from lightning_mi.snapshots import inherit_snapshots, list_snapshots, save_snaps
 
 
 def store(folder, index=0, split="val"):
-    save_snapshot(
-        folder, index, index / 2, 10 * index, split, {"fc": torch.full((4, 2), float(index))}, None, {}
-    )
+    save_snapshot(folder, index, index / 2, 10 * index, split, {"fc": torch.full((4, 2), float(index))}, None, {})
 
 
 def test_tensors_order_and_names_come_back(tmp_path):

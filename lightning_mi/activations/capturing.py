@@ -101,6 +101,4 @@ def _split(model: nn.Module, inputs: Any, size: int) -> list[Batch]:
         return tuple(value[part] if (place,) in found else value for place, value in enumerate(inputs))
 
     (count,) = counts
-    return [
-        Batch(rows(slice(start, start + size)), min(size, count - start)) for start in range(0, count, size)
-    ]
+    return [Batch(rows(slice(start, start + size)), min(size, count - start)) for start in range(0, count, size)]

@@ -99,9 +99,7 @@ def _named(labels: Any, data: Any, samples: int) -> LabelSource:
         values = read(data)
     except Exception as error:
         parts = f"keys {list(data)}" if isinstance(data, Mapping) else [_spell(p) for p in tensors(data)]
-        raise ValueError(
-            f"Reading the labels as {description} raised {error!r}. The batch has {parts}."
-        ) from error
+        raise ValueError(f"Reading the labels as {description} raised {error!r}. The batch has {parts}.") from error
     if not is_per_sample(values, samples):
         raise ValueError(
             f"{description} has shape {tuple(getattr(values, 'shape', ()))} in a batch of {samples}. Give "

@@ -14,10 +14,11 @@ from lightning_mi.activations.sandbox import Leave
 MODEL: Path = ("the model",)
 _NONE: frozenset[Path] = frozenset()
 
-_LOSSES = frozenset(
-    "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss "
-    "smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss multi_margin_loss soft_margin_loss".split()
-)
+_LOSSES = {
+    *("cross_entropy", "nll_loss", "multi_margin_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss"),
+}
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -51,9 +52,7 @@ class LossWatcher(TorchFunctionMode):
         model_inputs: The parts of the batch that have reached the model's weights.
     """
 
-    def __init__(
-        self, sources: Mapping[Path, Any] | None = None, on_target: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, sources: Mapping[Path, Any] | None = None, on_target: Callable[[], None] | None = None) -> None:
         super().__init__()
         self.targets: list[Target] = []
         self.model_inputs: set[Path] = set()
@@ -66,9 +65,7 @@ class LossWatcher(TorchFunctionMode):
 
     def origins(self, tensor: torch.Tensor) -> frozenset[Path]:
         """The parts of the batch that a tensor derives from, and `MODEL` if weights took part."""
-        return (
-            frozenset([MODEL]) if isinstance(tensor, torch.nn.Parameter) else self._origins.get(tensor, _NONE)
-        )
+        return frozenset([MODEL]) if isinstance(tensor, torch.nn.Parameter) else self._origins.get(tensor, _NONE)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -78,22 +75,13 @@ class LossWatcher(TorchFunctionMode):
             target = args[1] if len(args) > 1 else kwargs["target"]
             values = target.detach().to("cpu", copy=True)
             unchanged = self._versions.get(target) == target._version
-            self.targets.append(
-                Target(name, values, self.origins(target), unchanged, kwargs.get("ignore_index"))
-            )
+            self.targets.append(Target(name, values, self.origins(target), unchanged, kwargs.get("ignore_index")))
             if self._on_target:
                 self._on_target()
         result = func(*args, **kwargs)
-        if (
-            self._origins
-            and name not in _LOSSES
-            and not name.startswith("new_")
-            and not name.endswith("_like")
-        ):
+        if self._origins and name not in _LOSSES and not name.startswith("new_") and not name.endswith("_like"):
             # These take only a type or a shape from their other arguments.
-            inputs = (
-                args[:1] if name in ("to", "type_as", "view_as", "expand_as") else (*args, *kwargs.values())
-            )
+            inputs = args[:1] if name in ("to", "type_as", "view_as", "expand_as") else (*args, *kwargs.values())
             sources = list(_tensors(inputs))
             origins = _NONE.union(*map(self.origins, sources))
             if any(isinstance(source, torch.nn.Parameter) for source in sources):

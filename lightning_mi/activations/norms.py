@@ -41,11 +41,16 @@ def start_averaging(model: nn.Module, names: Iterable[str]) -> None:
 
 def _norms(model: nn.Module) -> dict[str, _BatchNorm]:
     found = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
-    return {name: n for name, n in found.items() if n.track_running_stats and not is_lazy(n.running_var)}
+    return {name: n for name, n in found.items() if n.running_var is not None and not is_lazy(n.running_var)}
 
 
 def _is_cold(norm: _BatchNorm) -> bool:
-    if norm.running_var is None or norm.num_batches_tracked is None or norm.momentum == 0:
+    if (
+        not norm.track_running_stats
+        or norm.running_var is None
+        or norm.num_batches_tracked is None
+        or norm.momentum == 0
+    ):
         return False
     batches = int(norm.num_batches_tracked)
     if norm.momentum is None:

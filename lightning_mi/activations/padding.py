@@ -1,7 +1,7 @@
 """Which positions of a padded sequence are real."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ def reveals_padding(module: nn.Module) -> bool:
     """Whether a module's arguments can say where the padding is."""
     if isinstance(module, nn.Embedding):
         return module.padding_idx is not None
-    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) or _mask_argument(type(module)) is not None
+    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) or _mask_argument(type(module).forward) is not None
 
 
 def unpack(value: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,7 +58,7 @@ class Padding:
             mask = kwargs.get("key_padding_mask")
             if mask is not None and kwargs.get("key", args[1] if len(args) > 1 else None) is main:
                 self._passed = mask == 0
-        elif argument := _mask_argument(type(module)):
+        elif argument := _mask_argument(type(module).forward):
             name, place = argument
             mask = kwargs.get(name, args[place] if place < len(args) else None)
             if isinstance(mask, torch.Tensor) and mask.dim() == 2:
@@ -75,6 +75,6 @@ class Padding:
 
 
 @cache
-def _mask_argument(kind: type[nn.Module]) -> tuple[str, int] | None:
-    names = list(inspect.signature(kind.forward).parameters)[1:]
+def _mask_argument(forward: Callable[..., Any]) -> tuple[str, int] | None:
+    names = list(inspect.signature(forward).parameters)[1:]
     return next(((name, names.index(name)) for name in _MASK_ARGUMENTS if name in names), None)

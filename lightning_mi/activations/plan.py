@@ -88,9 +88,7 @@ def make_plan(runner: Runner, batches: Iterable[Batch], layers: Layers, pool: Po
     return plan
 
 
-def _plan_from(
-    sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, pool: Pool, labels: Labels
-) -> Plan:
+def _plan_from(sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, pool: Pool, labels: Labels) -> Plan:
     sandbox.rewind()
     sandbox.random.seed(0)
     runner.model.eval()
@@ -100,9 +98,7 @@ def _plan_from(
         trace = trace_step(named_modules(runner.model), lambda data: runner.run(data, 0), data)
     axis = _batch_axis(trace, before)
     samples = count_samples(Batch(before, batch.size), axis)
-    taps = (
-        default_taps(trace, samples) if layers is None else named_taps(runner.model, trace, layers, samples)
-    )
+    taps = default_taps(trace, samples) if layers is None else named_taps(runner.model, trace, layers, samples)
     usable = [tap for tap in taps if tap.batch_axis is not None or callable(pool)]
     if not usable:
         raise ValueError(

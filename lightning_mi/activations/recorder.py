@@ -39,9 +39,7 @@ class Recorder:
         self.labels: np.ndarray | None = None
         self.drew = False
 
-    def record(
-        self, batches: Sequence[Batch], random: RandomStates, seed: int, repeat: int = 0
-    ) -> "Recorder":
+    def record(self, batches: Sequence[Batch], random: RandomStates, seed: int, repeat: int = 0) -> "Recorder":
         """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         labels = []
@@ -116,9 +114,7 @@ class Recorder:
                 self._waiting.discard(tap.name)
                 # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
                 try:
-                    self._found[tap.name] = pooled(
-                        value(), tap, self._plan.pool, self._padding, self._samples
-                    )
+                    self._found[tap.name] = pooled(value(), tap, self._plan.pool, self._padding, self._samples)
                 except Exception as error:
                     self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
         self._leave_if_done()

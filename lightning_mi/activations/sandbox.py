@@ -97,7 +97,7 @@ def sharded_modules(model: nn.Module) -> list[nn.Module]:
 def waiting_lazy_modules(model: nn.Module) -> list[nn.Module]:
     """Lazy modules before their first pass, which must draw their weights from training's random state."""
     lazy = (module for module in model.modules() if isinstance(module, LazyModuleMixin))
-    return [module for module in lazy if module.has_uninitialized_params()]  # type: ignore[misc]
+    return [module for module in lazy if module.has_uninitialized_params()]
 
 
 def _leave(*_: object) -> None:

@@ -139,9 +139,7 @@ def _counts(trace: Trace, call: Call) -> bool:
 def _patterns(layers: str | Sequence[str]) -> list[str]:
     patterns = [layers] if isinstance(layers, str) else list(layers)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise ValueError(
-            f"layers must be names or globs such as 'net.*', a predicate or None, not {layers!r}."
-        )
+        raise ValueError(f"layers must be names or globs such as 'net.*', a predicate or None, not {layers!r}.")
     return patterns
 
 

@@ -84,7 +84,7 @@ class Snapshot:
 def _flat(container: Any) -> list[Any]:
     if isinstance(container, dict):
         base = OrderedDict if isinstance(container, OrderedDict) else dict
-        return [*base.keys(container), *base.values(container)]  # type: ignore[attr-defined]
+        return [*base.keys(container), *base.values(container)]
     return list(container)
 
 

@@ -71,9 +71,7 @@ def trace_step(modules: dict[str, nn.Module], step: Callable[[Any], Any], data: 
     with ExitStack() as stack:
         for name, module in modules.items():
             if not is_scripted(module):
-                stack.callback(
-                    module.register_forward_pre_hook(partial(tracer.enter, name), with_kwargs=True).remove
-                )
+                stack.callback(module.register_forward_pre_hook(partial(tracer.enter, name), with_kwargs=True).remove)
                 stack.callback(module.register_forward_hook(tracer.exit).remove)
         try:
             with watcher:
@@ -125,12 +123,8 @@ class _Tracer:
         tensor = item.data if packed else item
         version, seen = self._seen.get(tensor, (None, None))
         if version != tensor._version:
-            shape = (
-                (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
-            )
+            shape = (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
             computed = MODEL in self._watcher.origins(tensor)
-            seen = Seen(
-                tuple(shape), next(self._clock), computed, self._batch_axis, self._channels, self._convolved
-            )
+            seen = Seen(tuple(shape), next(self._clock), computed, self._batch_axis, self._channels, self._convolved)
             self._seen[tensor] = tensor._version, seen
         return seen

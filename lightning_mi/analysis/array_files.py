@@ -57,17 +57,13 @@ def list_arrays(path: Path) -> list[StoredArray]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if suffix not in SUFFIXES:
-        raise ValueError(
-            f"{path} is not a .npy, .npz or .safetensors file. Save the arrays with numpy.savez."
-        )
+        raise ValueError(f"{path} is not a .npy, .npz or .safetensors file. Save the arrays with numpy.savez.")
     with _reading(path):
         if suffix == ".npy":
             return [StoredArray(path, None, np.lib.format.open_memmap(path, "r").shape)]
         if suffix == ".npz":
             with zipfile.ZipFile(path) as archive:
-                return [
-                    StoredArray(path, n.removesuffix(".npy"), _shape(archive, n)) for n in archive.namelist()
-                ]
+                return [StoredArray(path, n.removesuffix(".npy"), _shape(archive, n)) for n in archive.namelist()]
         with safetensors.safe_open(path, "pt") as tensors:
             keys = sorted(tensors.keys(), key=natural_order)
             return [StoredArray(path, key, tuple(tensors.get_slice(key).get_shape())) for key in keys]
@@ -89,6 +85,4 @@ def _reading(path: Path) -> Iterator[None]:
                 f"{path} holds pickled Python objects, which are never loaded. Save plain arrays, with "
                 "numpy.savez(file, layer=array, labels=np.asarray(labels, str))."
             ) from None
-        raise ValueError(
-            f"{path} is cut off or is not a {path.suffix} file ({error}). Save it again."
-        ) from None
+        raise ValueError(f"{path} is cut off or is not a {path.suffix} file ({error}). Save it again.") from None

@@ -39,9 +39,7 @@ def stored_arrays(paths: Sequence[Path], labels: Any, layers: Names, first_axis:
     label_file = Path(labels) if isinstance(labels, str | os.PathLike) else None
     if label_file and not (label_file.suffix.lower() in SUFFIXES or label_file.is_file()):
         label_file = None
-    groups = _by_epoch(
-        [path for path in paths if not (label_file and path.resolve() == label_file.resolve())]
-    )
+    groups = _by_epoch([path for path in paths if not (label_file and path.resolve() == label_file.resolve())])
     if label_file:
         labels = _labels_in(label_file)
     taken = {epoch: _take_labels(arrays, labels) for epoch, arrays in groups.items()}
@@ -57,15 +55,11 @@ def stored_arrays(paths: Sequence[Path], labels: Any, layers: Names, first_axis:
     for epoch, arrays in groups.items():
         y = taken[epoch] if taken[epoch] is not None else taken.get(None)
         if y is None and isinstance(labels, str):
-            raise ValueError(
-                f"No file and no array is named {labels!r}. The arrays are: {', '.join(arrays)}."
-            )
+            raise ValueError(f"No file and no array is named {labels!r}. The arrays are: {', '.join(arrays)}.")
         stacked = _is_stacked(arrays, y, first_axis)
         count = _agreeing(arrays, int(stacked), "samples")
         if count > MAX_SAMPLES:
-            raise ValueError(
-                f"{count:,} samples are over the limit of {MAX_SAMPLES:,}. Save a random subset."
-            )
+            raise ValueError(f"{count:,} samples are over the limit of {MAX_SAMPLES:,}. Save a random subset.")
         codes = None if y is None else label_codes(y, count)
         if stacked:
             times = _stacked_epochs(arrays, clocks[epoch])
@@ -118,9 +112,7 @@ def _take_labels(arrays: dict[str, StoredArray], labels: Any) -> Any:
         array = usual.get(labels) or arrays.pop(labels, None)
         return array.load() if array else None
     if labels is None and len(usual) > 1:
-        raise ValueError(
-            f"The labels could be {' or '.join(map(repr, usual))}. Name them with the labels option."
-        )
+        raise ValueError(f"The labels could be {' or '.join(map(repr, usual))}. Name them with the labels option.")
     if labels is None:
         return next(iter(usual.values())).load() if usual else None
     return None if labels is False else labels

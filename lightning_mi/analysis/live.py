@@ -46,14 +46,10 @@ class LiveRun:
                 kept.setdefault(layer, {})[estimator, quantity] = value
         return kept
 
-    def calibrations(
-        self, split: str, layer: str, estimators: Sequence[Estimator]
-    ) -> dict[str, dict[str, float]]:
+    def calibrations(self, split: str, layer: str, estimators: Sequence[Estimator]) -> dict[str, dict[str, float]]:
         """What those of `estimators` that the run also used learnt from a layer."""
         same = [estimator.name for estimator in estimators if estimator in self.estimators]
-        return {
-            name: learnt for name, learnt in self.history.calibrations(split, layer).items() if name in same
-        }
+        return {name: learnt for name, learnt in self.history.calibrations(split, layer).items() if name in same}
 
     def starts_before(self, step: int) -> bool:
         """Whether the run measured before a step."""

@@ -83,9 +83,7 @@ def analyze(
     copied = live.foreign if live and estimators is None else []
     if copied:
         names = ", ".join(description["name"] for description in copied)
-        sentence = (
-            f"{names}: not part of lightning_mi, so only instances in estimators= can be measured again."
-        )
+        sentence = f"{names}: not part of lightning_mi, so only instances in estimators= can be measured again."
         if not chosen:
             raise ValueError(sentence)
         warnings.warn(f"{sentence} The live values are copied.", stacklevel=2)
@@ -99,9 +97,7 @@ def analyze(
     moments = [list(group) for _, group in groupby(stored, lambda part: (part.epoch, part.step))]
     if live:
         live.warn_of_gaps(len(moments))
-    measurer = _Measurer(
-        history, suite, live, stored[0].step, [description["name"] for description in copied]
-    )
+    measurer = _Measurer(history, suite, live, stored[0].step, [description["name"] for description in copied])
     total = sum(len(part.layers) for part in stored)
     with tqdm(total=total, desc="Measuring", unit="layer", disable=not progress) as bar:
         for parts in moments:
@@ -165,9 +161,7 @@ class _Measurer:
                     "Estimates depend on the sample size, so save the same samples every time."
                 )
             if (before["label_entropy"] is None) != (labels is None):
-                raise ValueError(
-                    f"Only some epochs have labels (see epoch {part.epoch:g}). Give them for all."
-                )
+                raise ValueError(f"Only some epochs have labels (see epoch {part.epoch:g}). Give them for all.")
         self._history.describe(part.split, count, None if labels is None else code_entropy(labels))
 
 
@@ -180,26 +174,20 @@ def _open(
 ) -> tuple[LiveRun | None, list[Stored]]:
     given = listed(source)
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
-        raise TypeError(
-            "source must be a run's folder or array files. For an array in memory, use measure()."
-        )
+        raise TypeError("source must be a run's folder or array files. For an array in memory, use measure().")
     paths = _array_files(given)
     if paths:
         stored = stored_arrays(paths, labels, layers, first_axis)
         select("split", splits, [stored[0].split])
         return None, stored
     if labels is not None or first_axis is not None:
-        raise ValueError(
-            "A run's snapshots hold their own labels and axes. Those options are for array files."
-        )
+        raise ValueError("A run's snapshots hold their own labels and axes. Those options are for array files.")
     history = History.load(os.fspath(given[0]).rstrip("/").removesuffix(f"/{SNAPSHOTS}"))
     snapshots = snapshots_of(history)
     wanted = select("split", splits, (snapshot.split for snapshot in snapshots))
     snapshots = [snapshot for snapshot in snapshots if snapshot.split in wanted]
     names = select("layer", layers, (name for snapshot in snapshots for name in snapshot.layers))
-    stored = [
-        Stored(s.epoch, s.step, s.split, tuple(n for n in s.layers if n in names), s.load) for s in snapshots
-    ]
+    stored = [Stored(s.epoch, s.step, s.split, tuple(n for n in s.layers if n in names), s.load) for s in snapshots]
     return LiveRun(history), [part for part in stored if part.layers]
 
 
@@ -219,9 +207,7 @@ def _check_output(output: files.Folder) -> None:
     system, root = files.locate(output)
     names = ("meta.json", "history.csv", "radii.csv", "loss.csv", FOLDER_NAME)
     if taken := [name for name in names if system.exists(f"{root}/{name}")]:
-        raise FileExistsError(
-            f"{output} already holds {taken[0]}, which is left as it is. Give a new folder."
-        )
+        raise FileExistsError(f"{output} already holds {taken[0]}, which is left as it is. Give a new folder.")
     # A folder that cannot be written should be known before the work, not after it.
     if "://" not in os.fspath(output):
         existing = next(folder for folder in (Path(root), *Path(root).parents) if folder.exists())

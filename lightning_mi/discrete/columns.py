@@ -119,9 +119,7 @@ def _count_by_columns(columns: np.ndarray, labels: np.ndarray, ones: np.ndarray)
             sums[label] += words[row]
             if full[row]:
                 for lane in range(lanes):
-                    ones[label, start + lane] += np.int32(
-                        (sums[label] >> np.uint64(8 * lane)) & np.uint64(255)
-                    )
+                    ones[label, start + lane] += np.int32((sums[label] >> np.uint64(8 * lane)) & np.uint64(255))
                 sums[label] = 0
     return True
 

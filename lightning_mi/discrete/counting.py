@@ -124,7 +124,7 @@ def _expected_information(cells: np.ndarray, classes: np.ndarray, log_factorials
     for a in np.nonzero(cells)[0]:
         for b in class_sizes:
             common = log[a] + log[b] + log[n - a] + log[n - b] - log[n]
-            for k in range(max(1, a + b - n), min(a, b) + 1):
+            for k in range(max(1, int(a + b - n)), min(int(a), int(b)) + 1):
                 log_chance = common - log[k] - log[a - k] - log[b - k] - log[n - a - b + k]
                 if log_chance > -50:
                     total += cells[a] * classes[b] * np.exp(log_chance) * k * np.log2(n * k / (a * b))

@@ -26,9 +26,7 @@ def read_labels(estimator: BaseEstimator, y: Any, features: np.ndarray) -> tuple
     if array.dtype == object:
         to_table(array, "y")
         if len({isinstance(label, str) for label in array}) > 1:
-            raise ValueError(
-                "y mixes strings with other labels, so the classes cannot be sorted. Use one kind."
-            )
+            raise ValueError("y mixes strings with other labels, so the classes cannot be sorted. Use one kind.")
         if not isinstance(y, np.ndarray):
             # Categorical and nullable integers arrive as objects, which scikit-learn's scores refuse.
             array = to_array(array.tolist(), "y")

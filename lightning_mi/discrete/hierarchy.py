@@ -86,9 +86,7 @@ class PatchClassifier(ClassifierMixin, BaseEstimator):
             possible = (self.codebooks_[-1].clusters + 1) ** 2 if stage else 2 ** (_SIZE * _SIZE)
             shape = possible, self.regions**2 * len(self.classes_)
             batches = self._relevance(codes, labels, stage)
-            self.codebooks_.append(
-                learn_codebook(batches, shape, self.clusters, self.beta, self.max_iter, random)
-            )
+            self.codebooks_.append(learn_codebook(batches, shape, self.clusters, self.beta, self.max_iter, random))
             codes = self._advance(codes, stage)
         self._votes = self._count_votes(codes, labels)
         self._log_prior = np.log(np.bincount(labels) / len(labels))
@@ -180,9 +178,7 @@ class PatchClassifier(ClassifierMixin, BaseEstimator):
         lookup = self.codebooks_[stage].codes
         return np.concatenate([lookup[self._symbols(codes[batch], stage)] for batch in _batches(codes)])
 
-    def _relevance(
-        self, codes: np.ndarray, labels: np.ndarray, stage: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _relevance(self, codes: np.ndarray, labels: np.ndarray, stage: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for batch in _batches(codes):
             symbols = self._symbols(codes[batch], stage)
             down, across = (np.arange(side) * self.regions // side for side in symbols.shape[1:])
@@ -212,9 +208,7 @@ class PatchClassifier(ClassifierMixin, BaseEstimator):
             cells = self._cells(codes[batch])
             starts = np.arange(0, cells.size + 1, cells.shape[1])
             ones = np.ones(cells.size, np.float32)
-            sums.append(
-                csr_array((ones, cells.ravel(), starts), (len(cells), len(self._votes))) @ self._votes
-            )
+            sums.append(csr_array((ones, cells.ravel(), starts), (len(cells), len(self._votes))) @ self._votes)
         return np.concatenate(sums) + self._log_prior
 
 

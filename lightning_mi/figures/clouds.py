@@ -82,10 +82,7 @@ def points(
             title += f"\n{count:,} cluster{'s' * (count != 1)} at ε = {radius:.2g}"
         _scatter(panel, coordinates, groups)
         # Shared limits show growth, but would shrink an untrained layer to a dot.
-        if (
-            cloud.t.shape[1] <= 3
-            and np.ptp(coordinates, axis=0).max() > 0.2 * np.ptp(everything, axis=0).max()
-        ):
+        if cloud.t.shape[1] <= 3 and np.ptp(coordinates, axis=0).max() > 0.2 * np.ptp(everything, axis=0).max():
             panel.set(**_bounds(everything))
         style.dress(panel, names[0], names[1], title)
         panel.locator_params(nbins=3)
@@ -96,9 +93,7 @@ def points(
     if groups and len(names) != len(groups):
         raise ValueError(f"The probe holds {len(groups)} classes, and classes names {len(names)}.")
     if 0 < len(groups) <= len(_HUES) * len(_SHAPES):
-        keys = [
-            (Line2D([], [], ls="", ms=4, **look), name) for name, (_, look) in zip(names, groups, strict=True)
-        ]
+        keys = [(Line2D([], [], ls="", ms=4, **look), name) for name, (_, look) in zip(names, groups, strict=True)]
         where: dict[str, Any] = {"loc": "outside right center"} if ax is None else {}
         style.legend(figure if ax is None else axes[-1], keys, ncols=1 + len(keys) // 12, **where)
     return figure
@@ -130,9 +125,7 @@ def _project(clouds: Sequence[np.ndarray], solid: bool) -> list[tuple[np.ndarray
     projections: list[tuple[np.ndarray, list[str]]] = []
     for t in clouds:
         if t.shape[1] == 1:
-            projections.append(
-                (np.column_stack([t, np.linspace(0, 1, len(t))]), ["Unit 1", "Place in the probe"])
-            )
+            projections.append((np.column_stack([t, np.linspace(0, 1, len(t))]), ["Unit 1", "Place in the probe"]))
         elif t.shape[1] == 2 or solid or (t == t[0]).all():
             projections.append((t[:, : 2 + solid], ["Unit 1", "Unit 2", "Unit 3"]))
         else:
@@ -166,9 +159,7 @@ def _by_cluster(cloud: Layer, radius: float) -> tuple[list[Group], int]:
     sizes = np.bincount(clusters)
     largest = [c for c in np.argsort(-sizes, kind="stable")[: len(_HUES)] if sizes[c] > 1]
     groups = [(clusters == c, {"color": hue, "marker": "o"}) for c, hue in zip(largest, _HUES, strict=False)]
-    return [(~np.isin(clusters, largest), {"color": _REST, "marker": "o", "zorder": 0.9}), *groups], len(
-        sizes
-    )
+    return [(~np.isin(clusters, largest), {"color": _REST, "marker": "o", "zorder": 0.9}), *groups], len(sizes)
 
 
 def _scatter(ax: Any, coordinates: np.ndarray, groups: Sequence[Group]) -> None:
@@ -184,9 +175,7 @@ def _scatter(ax: Any, coordinates: np.ndarray, groups: Sequence[Group]) -> None:
     for (marker, zorder), rows in batches.items():
         mixed = order[rows[order]]
         if len(mixed):
-            ax.scatter(
-                *coordinates[mixed].T, s=5, c=hues[mixed], marker=marker, zorder=zorder, linewidths=0, **flat
-            )
+            ax.scatter(*coordinates[mixed].T, s=5, c=hues[mixed], marker=marker, zorder=zorder, linewidths=0, **flat)
 
 
 def _dress_solid(ax: Any, name: str) -> None:

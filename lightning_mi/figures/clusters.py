@@ -18,9 +18,7 @@ from lightning_mi.history.selecting import Names, select
 _ROWS = 160
 
 
-def cluster_map(
-    history: Run, layers: Names = None, *, split: str | None = None, ax: GivenAxes = None
-) -> Figure:
+def cluster_map(history: Run, layers: Names = None, *, split: str | None = None, ax: GivenAxes = None) -> Figure:
     """A heat map of log₂ of the cluster count over epoch and radius, with the run's ε drawn on it.
 
     The count is exact at the 20 radii that each measurement stores, and interpolated between them.
@@ -79,9 +77,7 @@ def _draw(
     centres = np.sqrt(edges[:-1] * edges[1:])
     columns = {
         epoch: log_counts(rows.clusters.to_numpy(), rows.radius.to_numpy(), centres, count)
-        for epoch, rows in frame.drop_duplicates(["epoch", "clusters"])
-        .sort_values("clusters")
-        .groupby("epoch")
+        for epoch, rows in frame.drop_duplicates(["epoch", "clusters"]).sort_values("clusters").groupby("epoch")
     }
     places = np.asarray(scale.norm(np.array(list(columns))))
     sides = np.concatenate([[places[0] - 0.02], (places[:-1] + places[1:]) / 2, [places[-1] + 0.02]])

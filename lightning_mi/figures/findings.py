@@ -60,13 +60,9 @@ def _compression(track: Track, series: Series | None) -> list[str]:
         if fall and fall.bits >= LEAST_FALL
     ]
     if level := [layer for layer, fall in falls.items() if fall and fall.bits < LEAST_FALL]:
-        sentences.append(
-            f"{_listed(level)} did not compress: {source} ends within {LEAST_FALL} bits of its peak."
-        )
+        sentences.append(f"{_listed(level)} did not compress: {source} ends within {LEAST_FALL} bits of its peak.")
     if unknown := [layer for layer, fall in falls.items() if fall is None]:
-        sentences.append(
-            f"Nothing can be said of {_listed(unknown)}: the last {source} is saturated or missing."
-        )
+        sentences.append(f"Nothing can be said of {_listed(unknown)}: the last {source} is saturated or missing.")
     return sentences
 
 
@@ -76,17 +72,13 @@ def _label_information(track: Track, across: Series | None, up: Series | None) -
     sentences, layer = [], track.layers(up)[-1]
     curve = track.curve(layer, up)
     if not (curve.saturated[[0, -1]].any() or np.isnan(curve.values[[0, -1]]).any()):
-        start = f", from {curve.values[0]:.2f} at epoch {epoch_text(curve.epochs[0])}" * (
-            len(curve.epochs) > 1
-        )
+        start = f", from {curve.values[0]:.2f} at epoch {epoch_text(curve.epochs[0])}" * (len(curve.epochs) > 1)
         sentences.append(
             f"{layer} ends with {curve.values[-1]:.2f} of the label's {track.label_entropy:.2f} bits{start} "
             f"({up.estimator} I(T;Y))."
         )
     if across and across.quantity == "i_xt" and across.estimator != up.estimator:
-        gaps = {
-            name: track.curve(name, up).values - track.curve(name, across).values for name in track.layers(up)
-        }
+        gaps = {name: track.curve(name, up).values - track.curve(name, across).values for name in track.layers(up)}
         if above := [name for name, gap in gaps.items() if (gap > 0.05).any()]:
             sentences.append(
                 f"I(T;Y) exceeds I(X;T) at times on {_listed(above)}. That can happen because {up.estimator} "
@@ -136,15 +128,11 @@ def _agreement(track: Track) -> list[str]:
                 sentence += f" Its scale changed {growth:.3g}-fold, which a fixed radius or bin follows."
             sentences.append(sentence)
         elif len(yes) > 1 and max(bits.values()) - min(bits.values()) > _WIDE_GAP:
-            sentences.append(
-                f"Estimators agree that {layer} compressed, but not by how much: {_listed(yes)}."
-            )
+            sentences.append(f"Estimators agree that {layer} compressed, but not by how much: {_listed(yes)}.")
         elif len(bits) > 1:
             agreed.append(layer)
     if agreed:
-        sentences.append(
-            f"The unsaturated estimates of I(X;T) agree on whether {_listed(agreed)} compressed."
-        )
+        sentences.append(f"The unsaturated estimates of I(X;T) agree on whether {_listed(agreed)} compressed.")
     return sentences or ["No layer has two unsaturated curves of I(X;T) to compare."]
 
 

@@ -48,9 +48,7 @@ class Pen:
         dots: dict[str, Any] = {"marker": "o", "ms": 3, "markevery": alone.tolist()} if alone.any() else {}
         ax.plot(epochs, sound, lw=1.3, label=label, **style, **dots)
         if curve.reach is not None:
-            ax.fill_between(
-                epochs, values - curve.reach, values + curve.reach, color=colour, alpha=0.18, lw=0
-            )
+            ax.fill_between(epochs, values - curve.reach, values + curve.reach, color=colour, alpha=0.18, lw=0)
             self._keys[track.band_meaning] = Patch(color=GREY, alpha=0.25, lw=0)
         flagged = np.flatnonzero(curve.saturated & ~np.isnan(values))
         if len(flagged):
@@ -86,9 +84,7 @@ def draw_ceilings(
     return value
 
 
-def limits(
-    low: float, high: float, ceiling: float, room: float = 0.1, floor: float = 0
-) -> tuple[float, float]:
+def limits(low: float, high: float, ceiling: float, room: float = 0.1, floor: float = 0) -> tuple[float, float]:
     """An axis in bits from the floor to above the ceiling, widened for any value beyond either."""
     low, high = min(low, floor), max(high, ceiling)
     span = high - low or 1.0

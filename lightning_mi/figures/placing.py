@@ -18,9 +18,7 @@ def short_names(names: Sequence[str]) -> list[str]:
     (['…layers.0', '…layers.1'], ['a.b.0', 'a.b.1'])
     """
     paths = [name.split(".")[:-1] for name in names if len(name) > _LONG]
-    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))][
-        :-1
-    ]
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))][:-1]
     start = ".".join(shared) + "."
     return [f"…{name.removeprefix(start)}" if shared and name.startswith(start) else name for name in names]
 

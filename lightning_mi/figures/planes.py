@@ -109,9 +109,7 @@ def _draw(
         for panel, group in zip(axes, groups, strict=True)
     ]
     every = [trajectory for some in drawn for trajectory in some]
-    extent = np.concatenate(
-        [np.zeros((1, 2)), *(t.points + sign * t.reach for t in every for sign in (-1, 1))]
-    )
+    extent = np.concatenate([np.zeros((1, 2)), *(t.points + sign * t.reach for t in every for sign in (-1, 1))])
     tops = [
         (draw_ceilings(panel, group, x, upright=True), draw_ceilings(panel, group, y))
         for panel, group in zip(axes, groups, strict=True)
@@ -135,9 +133,7 @@ def _draw(
     return figure, axes, every
 
 
-def _keys(
-    tracks: Sequence[Track], trajectories: Sequence[Trajectory], overlaid: bool
-) -> list[tuple[Artist, str]]:
+def _keys(tracks: Sequence[Track], trajectories: Sequence[Trajectory], overlaid: bool) -> list[tuple[Artist, str]]:
     keys: list[tuple[Artist, str]] = []
     for kind, track in enumerate(tracks if overlaid else []):
         marker = MARKERS[kind % len(MARKERS)]

@@ -37,9 +37,7 @@ def load_runs(runs: Run | Iterable[Run], *, every_callback: bool = False) -> dic
 def load_run(run: Run) -> History:
     """One History, for a figure that cannot show several."""
     if not isinstance(run, History | str | os.PathLike):
-        raise TypeError(
-            f"This figure shows one run: give a History or a log folder, not a {type(run).__name__}."
-        )
+        raise TypeError(f"This figure shows one run: give a History or a log folder, not a {type(run).__name__}.")
     return run if isinstance(run, History) else History.load(find_history(run))
 
 
@@ -96,6 +94,4 @@ def one_split(history: History, split: str | None) -> str:
 
 def chosen_radii(history: History, split: str, layer: str) -> dict[str, float]:
     """The ε that each DBSCAN estimator used on a layer."""
-    return {
-        name: learnt["eps"] for name, learnt in history.calibrations(split, layer).items() if "eps" in learnt
-    }
+    return {name: learnt["eps"] for name, learnt in history.calibrations(split, layer).items() if "eps" in learnt}

@@ -108,11 +108,7 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
 
     Runs in a list are seeds of one experiment, and a mapping names experiments to set side by side.
     """
-    groups = (
-        {str(k): load_runs(v) for k, v in runs.items()}
-        if isinstance(runs, Mapping)
-        else {"": load_runs(runs)}
-    )
+    groups = {str(k): load_runs(v) for k, v in runs.items()} if isinstance(runs, Mapping) else {"": load_runs(runs)}
     present = [split for group in groups.values() for run in group.values() for split in run.meta["splits"]]
     chosen = select("split", splits, present)
     tracks, notes = [], []
@@ -154,8 +150,7 @@ def cohort_notes(cohorts: Sequence[Mapping[str, History]], split: str) -> list[s
     """Why each cohort stands apart from the first."""
     firsts = [next(iter(cohort.values())) for cohort in cohorts]
     return [
-        f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: "
-        f"{obstacle(firsts[0], first, split)}."
+        f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: {obstacle(firsts[0], first, split)}."
         for cohort, first in zip(cohorts[1:], firsts[1:], strict=True)
     ]
 

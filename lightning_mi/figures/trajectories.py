@@ -46,9 +46,7 @@ class Trajectory:
         """Draw the path up to an epoch."""
         count = int(np.searchsorted(self.epochs, epoch, side="right"))
         self._line.set_data(*self._path[self._path_epochs <= epoch].T)
-        self._dots.set(
-            offsets=self.points[:count], facecolor=self._faces[:count], edgecolor=self._edges[:count]
-        )
+        self._dots.set(offsets=self.points[:count], facecolor=self._faces[:count], edgecolor=self._edges[:count])
         self._head.set(offsets=self.points[:count][-1:], facecolor=self._faces[:count][-1:])
         if self.tag:
             self.tag.set_visible(count > 0)

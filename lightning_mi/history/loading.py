@@ -40,9 +40,7 @@ def read_meta(folder: files.Folder) -> dict[str, Any]:
         check_version(meta["format_version"], source)
         if _is_whole(meta):
             return meta
-    raise ValueError(
-        f"{source} was not written by lightning_mi, or has lost entries. Give a run's log folder."
-    )
+    raise ValueError(f"{source} was not written by lightning_mi, or has lost entries. Give a run's log folder.")
 
 
 def _is_whole(meta: Mapping[str, Any]) -> bool:

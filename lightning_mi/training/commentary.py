@@ -3,6 +3,7 @@
 import math
 
 from lightning.pytorch import Trainer
+from tqdm import tqdm
 
 from lightning_mi.training.measurement import Measurement
 from lightning_mi.training.messages import Messages
@@ -10,9 +11,7 @@ from lightning_mi.training.settings import Settings
 from lightning_mi.training.split import Split
 
 
-def introduce(
-    messages: Messages, trainer: Trainer, settings: Settings, split: Split, first: Measurement
-) -> None:
+def introduce(messages: Messages, trainer: Trainer, settings: Settings, split: Split, first: Measurement) -> None:
     """The layers and labels that were found, and the disk that snapshots will take."""
     if split.plan is None or first.activations is None:
         return
@@ -24,17 +23,13 @@ def introduce(
     if split.labels is not None:
         lines.append(f"labels: {split.label_note}")
     else:
-        fix = (
-            ""
-            if settings.labels is False
-            else " Name them with labels=, a key, index or function of the batch."
-        )
+        fix = "" if settings.labels is False else " Name them with labels=, a key, index or function of the batch."
         lines.append(f"labels: none ({split.label_note}), so only I(X;T) is measured.{fix}")
     if settings.snapshots:
-        size = sum(t.nbytes for t in (*found.layers.values(), *found.second_passes.values())) / 1e6
+        size = sum(t.nbytes for t in (*found.layers.values(), *found.second_passes.values()))
         count = _planned(trainer, settings)
-        total = f", about {size * count:,.1f} MB of disk for {count:,} measurements" if count else " of disk"
-        lines.append(f"snapshots: {size:,.2f} MB a measurement{total}")
+        total = f", about {_bytes(size * count)} of disk for {count:,} measurements" if count else " of disk"
+        lines.append(f"snapshots: {_bytes(size)} a measurement{total}")
     messages.note("\n  ".join(lines), ("introduction", split.name))
 
 
@@ -49,9 +44,7 @@ def comment(messages: Messages, split: Split, measurement: Measurement, step: in
             # An estimator that raises is named once, not once a layer.
             by_estimator = problem.startswith("Estimator")
             key = problem.partition(" raised ")[0] if by_estimator else ("layer", layer)
-            messages.warn(
-                f"Layer {layer!r} lacks values at step {step}, and training goes on. {problem}", key
-            )
+            messages.warn(f"Layer {layer!r} lacks values at step {step}, and training goes on. {problem}", key)
         if reading.random:
             messages.note(
                 f"layer {layer!r} is random in eval mode. The kernel's I(X;T) there comes from two passes; "
@@ -66,6 +59,10 @@ def comment(messages: Messages, split: Split, measurement: Measurement, step: in
             "shows its own limit, not the layer. The history and the figures mark every such value.",
             ("saturated", estimator),
         )
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
 
 
 def _planned(trainer: Trainer, settings: Settings) -> int | None:

@@ -13,13 +13,13 @@ from lightning_mi.history import History
 _HEADLINES = {("kernel", "i_xt"): "I(X;T), kernel", ("decoder", "i_ty"): "I(T;Y), decoder"}
 _COMPANIONS = "(_chance|_shuffled|_lower|_low|_high)*"
 _FIRST_WAIT_SECONDS = 10
-_COST_SHARE = 0.02
+_COST_SHARE = 0.01
 # TensorBoard shows one layout a run, so callbacks that share a writer must pool theirs.
 _LAYOUTS: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Dashboard:
-    """Redraws the plane after the first epoch, at the end, and in between for at most 2% of the time."""
+    """Redraws the plane after the first epoch, at the end, and in between for at most 1% of the time."""
 
     def __init__(self, writers: list[Any], prefix: str) -> None:
         self._writers, self._prefix = writers, prefix
@@ -28,9 +28,7 @@ class Dashboard:
 
     def lay_out(self, quantities: Iterable[tuple[str, str]]) -> None:
         """A chart for each (estimator, quantity), with all layers and the baselines and error bars in it."""
-        main = list(
-            dict.fromkeys((name, re.sub(f"{_COMPANIONS}$", "", quantity)) for name, quantity in quantities)
-        )
+        main = list(dict.fromkeys((name, re.sub(f"{_COMPANIONS}$", "", quantity)) for name, quantity in quantities))
         if self._laid_out.issuperset(main):
             return
         self._laid_out.update(main)
@@ -39,9 +37,7 @@ class Dashboard:
         layout = {f"{self._prefix}: information plane": {**headlines, "loss": loss}}
         for name, quantity in main:
             if (name, quantity) not in _HEADLINES:
-                layout.setdefault(f"{self._prefix}: {name}", {})[f"{name} {quantity}"] = self._chart(
-                    name, quantity
-                )
+                layout.setdefault(f"{self._prefix}: {name}", {})[f"{name} {quantity}"] = self._chart(name, quantity)
         for writer in self._writers:
             _LAYOUTS.setdefault(writer, {}).update(layout)
             writer.add_custom_scalars(_LAYOUTS[writer])

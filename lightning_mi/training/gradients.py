@@ -12,9 +12,7 @@ from lightning_mi.history import Value
 from lightning_mi.training.replay import Backward, Replay
 
 
-def gradient_values(
-    runner: Replay, batches: Sequence[Batch], seed: int
-) -> dict[str, dict[tuple[str, str], Value]]:
+def gradient_values(runner: Replay, batches: Sequence[Batch], seed: int) -> dict[str, dict[tuple[str, str], Value]]:
     """For each module with weight matrices: their `norm`; and over the probe's batches, the norm of the mean
     gradient (`mean_norm`), the norm of its standard deviation (`std_norm`), and the ratio (`snr`).
 
@@ -44,9 +42,7 @@ def gradient_values(
             values[name] |= {("gradient", "mean_norm"): Value(signal), ("gradient", "std_norm"): Value(noise)}
             if noise > 0:
                 values[name]["gradient", "snr"] = Value(signal / noise)
-    return {
-        name: {k: v for k, v in found.items() if math.isfinite(v.value)} for name, found in values.items()
-    }
+    return {name: {k: v for k, v in found.items() if math.isfinite(v.value)} for name, found in values.items()}
 
 
 def _batch_gradients(
@@ -67,9 +63,7 @@ def _batch_gradients(
                     loss = loss["loss"] if isinstance(loss, Mapping) else loss
                     weights = list({w: None for some in layers.values() for w in some if w.requires_grad})
                     gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-                yield {
-                    w: g.to_dense().float() for w, g in zip(weights, gradients, strict=True) if g is not None
-                }
+                yield {w: g.to_dense().float() for w, g in zip(weights, gradients, strict=True) if g is not None}
 
 
 def _norm(tensors: Sequence[torch.Tensor]) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -26,7 +26,7 @@ def wrapped_sampler(sampler: Any) -> Any:
     return getattr(getattr(sampler, "dataset", None), "_sampler", None)
 
 
-def checkpoint_interval(callback: Callback) -> int:
+def checkpoint_interval(callback: Any) -> int:
     """A ModelCheckpoint's `every_n_train_steps`, or 0."""
     return getattr(callback, "_every_n_train_steps", 0)
 

@@ -1,7 +1,7 @@
 """What the callback tells the user."""
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -12,14 +12,14 @@ class Messages:
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
-        self._said: set[Hashable] = set()
+        self._said: set[object] = set()
 
-    def note(self, text: str, key: Hashable = None) -> None:
+    def note(self, text: str, key: object = None) -> None:
         """Print a line, clear of any progress bar."""
         if self._is_new(key or text):
             tqdm.write(f"lightning_mi: {text}")
 
-    def warn(self, text: str, key: Hashable = None) -> None:
+    def warn(self, text: str, key: object = None) -> None:
         """Warn. Where warnings are errors the text is printed instead, since it must not end the run."""
         if self._is_new(key or text):
             try:
@@ -35,7 +35,7 @@ class Messages:
         except Exception as error:
             self.warn(f"Could not {task}, and training goes on. {type(error).__name__}: {error}", task)
 
-    def _is_new(self, key: Hashable) -> bool:
+    def _is_new(self, key: object) -> bool:
         new = key not in self._said
         self._said.add(key)
         return new and self._speaks

@@ -1,6 +1,7 @@
 """Where a measurement goes: monitors, loggers, files, and words for the user."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -11,6 +12,7 @@ from lightning_mi.training import scalars
 from lightning_mi.training.dashboard import Dashboard
 from lightning_mi.training.measurement import Measurement
 from lightning_mi.training.messages import Messages
+from lightning_mi.training.packages import TENSORBOARD_LOGGERS
 from lightning_mi.training.settings import Settings
 from lightning_mi.training.split import Split
 
@@ -24,8 +26,8 @@ class Outlets:
         self._trainer, self._settings, self._history, self._messages = trainer, settings, history, messages
         self._folder = folder if trainer.is_global_zero else None
         self._writer = FolderWriter(self._folder) if self._folder else None
-        self._loggers = list(trainer.loggers) if trainer.is_global_zero else []
-        boards = [logger.experiment for logger in self._loggers if scalars.is_tensorboard(logger)]  # type: ignore[attr-defined]
+        self._loggers: list[Any] = list(trainer.loggers) if trainer.is_global_zero else []
+        boards = [logger.experiment for logger in self._loggers if isinstance(logger, TENSORBOARD_LOGGERS)]
         self._dashboard = Dashboard(boards, settings.prefix)
         self._snapshots = settings.snapshots
         self._logger_step = 0

@@ -50,9 +50,7 @@ def sampled_indices(loader: Any) -> np.ndarray | None:
     indices = sampler.indices if type(sampler) is torch_data.SubsetRandomSampler else sampler
     if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
         indices = np.asarray(indices)
-        return (
-            indices[np.sort(np.unique(indices, return_index=True)[1])] if indices.dtype.kind in "iu" else None
-        )
+        return indices[np.sort(np.unique(indices, return_index=True)[1])] if indices.dtype.kind in "iu" else None
     return None
 
 
@@ -91,8 +89,6 @@ def draw_probe(
         multiprocessing_context=loader.multiprocessing_context if workers else None,
     )
     with untouched(loader.dataset, loader.collate_fn, seed=seed):
-        loaded = [
-            (copy_batch(data, "cpu"), len(group)) for data, group in zip(own, groups + smaller, strict=True)
-        ]
+        loaded = [(copy_batch(data, "cpu"), len(group)) for data, group in zip(own, groups + smaller, strict=True)]
     batches = [Batch(*pair) for pair in loaded[: len(groups)] if pair[0] is not None]
     return Probe(batches, smaller=Batch(*loaded[-1]) if smaller else None, indices=indices)

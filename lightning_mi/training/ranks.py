@@ -56,9 +56,7 @@ class Ranks:
         except Exception as error:
             outcome = error
             sent = pickle.dumps(RuntimeError(f"{type(error).__name__} on rank {self.rank}: {error}"))
-        return [
-            outcome if rank == self.rank else pickle.loads(got) for rank, got in enumerate(self.gather(sent))
-        ]
+        return [outcome if rank == self.rank else pickle.loads(got) for rank, got in enumerate(self.gather(sent))]
 
     def everywhere(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on any, all raise."""

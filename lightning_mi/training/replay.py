@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
@@ -14,9 +12,9 @@ from lightning_mi.activations.batches import copy_batch
 from lightning_mi.activations.plan import Runner
 from lightning_mi.activations.sandbox import Leave
 from lightning_mi.training import internals
+from lightning_mi.training.packages import MODULES
 from lightning_mi.training.sources import Source
 
-_MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)
 _MISSING = object()
 
 
@@ -51,7 +49,7 @@ class Replay(Runner):
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             for inner in module.modules():
-                if isinstance(inner, _MODULES):
+                if isinstance(inner, MODULES):
                     stack.enter_context(_shadowed(inner, "log", _ignore))
                     stack.enter_context(_shadowed(inner, "manual_backward", _backward))
             for optimizer in internals.stepping_optimizers(trainer):
@@ -84,7 +82,7 @@ def ways(trainer: Trainer, source: Source, forward: Callable[[Any, Any], Any] | 
     if forward is not None:
         return [forward]
     step = inspect.unwrap(trainer.lightning_module.validation_step)
-    validates = getattr(step, "__func__", step) not in [kind.validation_step for kind in _MODULES]
+    validates = getattr(step, "__func__", step) not in [kind.validation_step for kind in MODULES]
     return ["validation_step"] * validates + ["training_step"] + ["forward"] * source.arrays
 
 

@@ -29,9 +29,7 @@ class Run:
         updated: Whether the first update has been made. Before it a failure raises, and after it warns.
     """
 
-    def __init__(
-        self, trainer: Trainer, settings: Settings, history: History, memory: Memory, suffix: str
-    ) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, history: History, memory: Memory, suffix: str) -> None:
         self._trainer, self._model, self._settings = trainer, trainer.lightning_module, settings
         self._history, self._memory = history, memory
         self._ranks, self._messages = Ranks(trainer), Messages(trainer.is_global_zero)
@@ -39,10 +37,9 @@ class Run:
         self.updated = False
         with kept_random(self._model.device):
             memory.folder, earlier_folder = self._ranks.from_first(lambda: self._claim_folder(suffix))
+            history.folder = memory.folder
             self._outlets = Outlets(trainer, settings, history, self._messages, memory.folder)
-            self.probes = Probes(
-                trainer, settings, self._messages, memory.probes, earlier_folder, memory.folder
-            )
+            self.probes = Probes(trainer, settings, self._messages, memory.probes, earlier_folder, memory.folder)
         memory.probes = self.probes.state()
 
     def measure(self, moment: Moment) -> None:
@@ -91,8 +88,7 @@ class Run:
         history, settings = self._history, self._settings
         with kept_random(self._model.device):
             measured = {
-                split: measure_split(split, self._model, settings, history, self._ranks)
-                for split in self.probes.splits
+                split: measure_split(split, self._model, settings, history, self._ranks) for split in self.probes.splits
             }
             for split, measurement in measured.items():
                 if measurement.failures and not self.updated:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import lightning.pytorch.loggers
-import pytorch_lightning.loggers
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_mi.history import History
+from lightning_mi.training.packages import TENSORBOARD_LOGGERS
 
 
 def latest_scalars(history: History, prefix: str, several_splits: bool) -> dict[str, float]:
@@ -31,10 +30,5 @@ def offer_to_monitors(trainer: Trainer, scalars: Mapping[str, float]) -> None:
 
 def log_scalars(logger: Any, scalars: Mapping[str, float], step: int, epoch: int) -> None:
     """Rows of a table need their epoch. In TensorBoard it would add points to the user's own curve."""
-    logger.log_metrics(dict(scalars) if is_tensorboard(logger) else {**scalars, "epoch": epoch}, step=step)
-
-
-def is_tensorboard(logger: Any) -> bool:
-    """Whether a logger is the TensorBoardLogger of either Lightning package."""
-    kinds = lightning.pytorch.loggers.TensorBoardLogger, pytorch_lightning.loggers.TensorBoardLogger
-    return isinstance(logger, kinds)
+    extra = {} if isinstance(logger, TENSORBOARD_LOGGERS) else {"epoch": epoch}
+    logger.log_metrics({**scalars, **extra}, step=step)

@@ -34,9 +34,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.num_samples, self.seed = whole("num_samples", self.num_samples, 2), whole("seed", self.seed, 0)
         if self.num_samples > MAX_SAMPLES:
-            raise ValueError(
-                f"num_samples={self.num_samples:,} is over the limit of {MAX_SAMPLES:,}. Use fewer."
-            )
+            raise ValueError(f"num_samples={self.num_samples:,} is over the limit of {MAX_SAMPLES:,}. Use fewer.")
         check_pool(self.pool)
         if self.labels is True or not (isinstance(self.labels, int | str | None) or callable(self.labels)):
             raise ValueError(

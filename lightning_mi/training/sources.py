@@ -70,18 +70,16 @@ def find_sources(trainer: Trainer, data: dict[str, Any] | None) -> list[list[Sou
         usable = [val for val in vals[:1] if val.population is None or len(val.population) > 1]
         return [usable if usable and usable[0].population is not None else [*usable, train]]
     if not vals and any(isinstance(value, str) and value == "val" for value in data.values()):
-        raise ValueError(
-            "data='val', but this run has no validation. Pass a validation loader, or data='train'."
-        )
+        raise ValueError("data='val', but this run has no validation. Pass a validation loader, or data='train'.")
     return [[_named_source(trainer, split, value, train, vals)] for split, value in data.items()]
 
 
 def _train_source(trainer: Trainer) -> Source:
-    loader = trainer.train_dataloader
+    loader: Any = trainer.train_dataloader
     population = sampled_indices(loader)
     # Under `overfit_batches` or a limit, an unshuffled loader never gets past its first batches.
-    if population is not None and not is_shuffled(loader) and trainer.num_training_batches < len(loader):  # type: ignore[arg-type]
-        size = loader.batch_sampler.batch_size  # type: ignore[union-attr]
+    if population is not None and not is_shuffled(loader) and trainer.num_training_batches < len(loader):
+        size = loader.batch_sampler.batch_size
         population = population[: int(trainer.num_training_batches) * size * trainer.world_size]
     return Source("train", loader, "train", population=population)
 
@@ -111,27 +109,24 @@ def _named_source(trainer: Trainer, split: str, value: Any, train: Source, vals:
         if value is own.loader or (own.population is None and stream is getattr(own.loader, "dataset", None)):
             return Source(split, own.loader, own.loop, own.index, own.population)
 
-    like = next((own.loader for own in (*vals, train) if isinstance(own.loader, DataLoader)), None)
-    size = getattr(getattr(like, "batch_sampler", None), "batch_size", None)
-    drop_last = bool(like and like.drop_last and not isinstance(value, IterableDataset))
-    loader = value
-    if _is_pair(value):
-        loader = DataLoader(
-            _pair_dataset(*value), size or _BATCH_SIZE, drop_last=drop_last and len(value[0]) >= size
-        )
-    elif isinstance(value, Dataset):
-        collate = like.collate_fn if like is not None and size else None
-        drop_last = drop_last and len(value) >= size  # type: ignore[arg-type]
-        loader = DataLoader(value, size or _BATCH_SIZE, collate_fn=collate, drop_last=drop_last)
+    loader = _pair_dataset(*value) if _is_pair(value) else value
+    if isinstance(loader, Dataset):
+        like = next((own.loader for own in (*vals, train) if isinstance(own.loader, DataLoader)), None)
+        loader = _loader_like(like, loader, own_samples=not _is_pair(value))
     return Source(split, loader, None, population=sampled_indices(loader), arrays=_is_pair(value))
 
 
+def _loader_like(like: DataLoader | None, dataset: Any, own_samples: bool) -> DataLoader:
+    """Batches of the user's size, with their `drop_last`, and with their `collate_fn` for their kind of sample."""
+    size = getattr(getattr(like, "batch_sampler", None), "batch_size", None)
+    if like is None or size is None:
+        return DataLoader(dataset, _BATCH_SIZE)
+    drop_last = like.drop_last and (isinstance(dataset, IterableDataset) or len(dataset) >= size)
+    return DataLoader(dataset, size, collate_fn=like.collate_fn if own_samples else None, drop_last=drop_last)
+
+
 def _pair_dataset(inputs: Any, labels: Any) -> TensorDataset:
-    if (
-        labels is not None
-        and not isinstance(labels, torch.Tensor)
-        and np.asarray(labels).dtype.kind not in "biuf"
-    ):
+    if labels is not None and not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind not in "biuf":
         labels = label_codes(labels, len(inputs))
     columns = []
     for values in (inputs,) if labels is None else (inputs, labels):

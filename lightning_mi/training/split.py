@@ -92,9 +92,7 @@ class Split:
         if self.plan is None:
             self._runner, self.plan = self.trace(probe)
         first, seed = not self.label_note, self._settings.seed
-        found = observe(
-            self._runner, self.plan, probe.batches, seed, with_labels=first, statistics=statistics
-        )
+        found = observe(self._runner, self.plan, probe.batches, seed, with_labels=first, statistics=statistics)
         if first and found.layers:
             count = len(next(iter(found.layers.values())))
             self.labels, self.label_note = self._classes(self.plan, found.labels, count)

@@ -66,6 +66,4 @@ def load_batches(folder: str, name: str, example: Any) -> list[Batch]:
         if isinstance(item, np.ndarray | np.generic):
             allowed |= {np.dtype, type(item.dtype), item.__reduce__()[0]}
     with torch.serialization.safe_globals([kind for kind in allowed if kind.__module__ != "builtins"]):
-        return [
-            Batch(data) for data in torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        ]
+        return [Batch(data) for data in torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)]

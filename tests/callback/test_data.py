@@ -40,9 +40,7 @@ class Augmented(D.Dataset):
 def test_random_datasets_generators_and_workers(tmp_path, options):
     def data(model):
         MODULE_LEVEL.bit_generator.state = np.random.default_rng(0).bit_generator.state
-        train = D.DataLoader(
-            Augmented(TRAIN), 16, True, generator=torch.Generator().manual_seed(0), **options
-        )
+        train = D.DataLoader(Augmented(TRAIN), 16, True, generator=torch.Generator().manual_seed(0), **options)
         return train, D.DataLoader(Augmented(VAL), 16, **options)
 
     run = fit_untouched(tmp_path, callback={"data": {"train": "train", "val": "val"}}, data=data)
@@ -75,13 +73,9 @@ def test_datamodule_transfer_hooks_run_once_and_as_in_validation(tmp_path):
 
         def on_after_batch_transfer(self, batch, dataloader_idx):
             self.transfers += 1
-            return batch[0] / 4 + (
-                torch.rand(1).item() / self.transfers if self.trainer.training else 0
-            ), batch[1]
+            return batch[0] / 4 + (torch.rand(1).item() / self.transfers if self.trainer.training else 0), batch[1]
 
-    run = fit_untouched(
-        tmp_path, data=lambda model: Module(), num_sanity_val_steps=0, check_val_every_n_epoch=2
-    )
+    run = fit_untouched(tmp_path, data=lambda model: Module(), num_sanity_val_steps=0, check_val_every_n_epoch=2)
     assert run.trainer.datamodule.transfers == 2 * 10 + 8
     assert_right(run.frame, run.model)
 
@@ -107,9 +101,7 @@ VAL_LOADERS = {
     "own sampler": lambda: D.DataLoader(WHOLE, 16, sampler=OwnSampler()),
     "own loader": lambda: OwnLoader(D.TensorDataset(2 * X[VAL], Y[VAL]), 16),
     "iterable": lambda: D.DataLoader(Stream(VAL), 16),
-    "list of batches": lambda: [
-        D.DataLoader(WHOLE, batch_sampler=torch.arange(160, 280).view(6, 20).tolist())
-    ],
+    "list of batches": lambda: [D.DataLoader(WHOLE, batch_sampler=torch.arange(160, 280).view(6, 20).tolist())],
     "several": lambda: [D.DataLoader(D.Subset(WHOLE, range(160, 280)), 16), D.DataLoader(WHOLE, 900)],
     "several streams": lambda: {"a": D.DataLoader(Stream(VAL), 16), "b": D.DataLoader(Stream(TRAIN), 16)},
 }

@@ -17,17 +17,13 @@ from tests.support.runs import assert_right
 def launch(folder, strategy):
     command = [sys.executable, "-m", "tests.support.two_ranks", str(folder), strategy]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, timeout=300
-    )
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     return done.stderr.decode()
 
 
 def agreed_frame(folder, name):
-    first, second = (
-        History.from_state_dict(torch.load(folder / f"{name}.{r}.pt")["history"][0]) for r in (0, 1)
-    )
+    first, second = (History.from_state_dict(torch.load(folder / f"{name}.{r}.pt")["history"][0]) for r in (0, 1))
     assert first.to_frame().equals(second.to_frame())
     assert first.meta == second.meta
     assert History.load(folder / name).to_frame().equals(first.to_frame())

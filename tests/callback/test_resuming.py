@@ -100,9 +100,7 @@ def test_validating_a_checkpoint_does_not_rewind_the_history(tmp_path):
 def test_our_state_is_small_and_loads_with_weights_only(tmp_path):
     run = fit(tmp_path, max_epochs=20, **saving(tmp_path))
     checkpoint = torch.load(tmp_path / "epoch=19.ckpt", weights_only=True)
-    assert (
-        len(checkpoint["callbacks"][run.callback.state_key]["history"]["tables"]["history"]["values"]) == 24
-    )
+    assert len(checkpoint["callbacks"][run.callback.state_key]["history"]["tables"]["history"]["values"]) == 24
     early, late = ((tmp_path / f"epoch={epoch}.ckpt").stat().st_size for epoch in (9, 19))
     assert (late - early) / 10 < 1500
     assert isinstance(MLP.load_from_checkpoint(tmp_path / "epoch=19.ckpt"), pl.LightningModule)
@@ -146,12 +144,10 @@ fit(folder, Steady, {{"every_n_steps": 1}}, in_order, extra, max_epochs=99, enab
 def test_format_1_still_opens_and_resumes(tmp_path):
     stored = History.load(FORMAT_1)
     frame = stored.to_frame()
-    assert (frame.step.unique().tolist(), len(frame)) == ([0, 10], 28)
+    assert (frame.step.unique().tolist(), len(frame)) == ([0, 10], 26)
     assert stored.meta["splits"]["val"]["num_samples"] == 48
     assert len(stored.radius_frame()) > 0
-    assert [one.load().layers["net.4"].shape for one in list_snapshots(FORMAT_1 / "information_plane")] == [
-        (48, 8)
-    ] * 2
+    assert [one.load().layers["net.4"].shape for one in list_snapshots(FORMAT_1 / "information_plane")] == [(48, 8)] * 2
 
     options = {"layers": "net.4", "every_n_epochs": 1}
     run = fit(tmp_path, Steady, options, in_order, ckpt_path=FORMAT_1 / "epoch=0.ckpt")

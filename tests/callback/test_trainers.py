@@ -1,6 +1,7 @@
 """Every kind of Trainer."""
 
 import pickle
+import subprocess
 import sys
 
 import lightning.pytorch as pl
@@ -89,9 +90,7 @@ def test_scalars_stand_at_the_steps_of_the_loss(tmp_path, kind):
         assert [event.value for event in logged] == pytest.approx(rows.value.tolist(), abs=1e-5)
     plain = events(fit(tmp_path, kind, False, logger=True).trainer.log_dir)
     for tag in plain.Tags()["scalars"]:
-        assert [(e.step, e.value) for e in board.Scalars(tag)] == [
-            (e.step, e.value) for e in plain.Scalars(tag)
-        ]
+        assert [(e.step, e.value) for e in board.Scalars(tag)] == [(e.step, e.value) for e in plain.Scalars(tag)]
 
 
 def test_several_loggers_and_the_files(tmp_path):
@@ -147,9 +146,7 @@ def test_a_folder_that_cannot_be_written_does_not_end_the_run(tmp_path):
 def test_checkpoints_monitor_fresh_values(tmp_path, data, saving, options):
     checkpoints = ModelCheckpoint(tmp_path, "{step}", monitor=KEY, save_top_k=-1, **saving)
     stopping = EarlyStopping(KEY, patience=9)
-    run = fit(
-        tmp_path, data=data, extra=lambda: [checkpoints, stopping], enable_checkpointing=True, **options
-    )
+    run = fit(tmp_path, data=data, extra=lambda: [checkpoints, stopping], enable_checkpointing=True, **options)
     scores = {int(path.rpartition("=")[2][:-5]): float(v) for path, v in checkpoints.best_k_models.items()}
     assert len(scores) == (1 if saving else 4 if options else 2)
     assert scores == pytest.approx(curve(run)[list(scores)].to_dict())
@@ -226,11 +223,7 @@ def test_two_instances(tmp_path):
     other = InformationPlaneCallback("net.0", BinningEstimator(), prefix="raw")
     run = fit(tmp_path, extra=lambda: [other], logger=True)
     assert {"raw_binning_i_xt/net.0", KEY} <= set(events(run.trainer.log_dir).Tags()["scalars"])
-    assert (
-        History.load(f"{run.trainer.log_dir}/information_plane_raw")
-        .to_frame()
-        .equals(other.history.to_frame())
-    )
+    assert History.load(f"{run.trainer.log_dir}/information_plane_raw").to_frame().equals(other.history.to_frame())
     assert run.frame.equals(fit(tmp_path).frame)
 
 
@@ -240,6 +233,13 @@ def test_the_other_package(tmp_path):
     assert events(run.trainer.log_dir).Images("mi_information_plane")
     for package in pl, pytorch_lightning:
         assert run.callback in make_trainer(tmp_path, run.callback, package).callbacks
+
+
+@pytest.mark.parametrize("first", ["lightning_mi", "lightning.pytorch", "pytorch_lightning"])
+def test_importing_us_leaves_lightnings_messages_with_their_logger(first):
+    script = f"import {first}, lightning_mi, lightning_utilities.core.rank_zero as r; print(r.log.name)"
+    name = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert name.startswith(first.replace("_mi", ".pytorch"))
 
 
 class Configured(MLP):

@@ -74,9 +74,7 @@ def test_entropy_information_and_chance_match_references(count, a, b):
     first, second = random_code(random, count, a), random_code(random, count, b)
     assert counting.pair_codes(first, second).tolist() == slow_codes(np.c_[first, second])
     assert counting.code_entropy(first) == pytest.approx(scipy.stats.entropy(np.bincount(first), base=2))
-    assert counting.code_information(first, second) == pytest.approx(
-        mutual_info_score(first, second) / np.log(2)
-    )
+    assert counting.code_information(first, second) == pytest.approx(mutual_info_score(first, second) / np.log(2))
     expected = expected_mutual_information(contingency_matrix(first, second, sparse=True), count)
     assert counting.chance_information(first, second) == pytest.approx(expected / np.log(2), abs=1e-9)
 

@@ -49,9 +49,7 @@ def test_without_blur_the_vote_is_naive_bayes_on_the_codes(split):
     model = PatchClassifier(clusters=16, blur=0).fit(images, labels)
     codes = model.encode(images).reshape(500, -1)
     bayes = CategoricalNB(alpha=0.01, min_categories=model.codebooks_[-1].clusters + 1).fit(codes, labels)
-    np.testing.assert_allclose(
-        model.decision_function(images), bayes.predict_joint_log_proba(codes), rtol=1e-4
-    )
+    np.testing.assert_allclose(model.decision_function(images), bayes.predict_joint_log_proba(codes), rtol=1e-4)
 
 
 def test_codebooks_report_what_they_keep(model, split):

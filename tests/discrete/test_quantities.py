@@ -58,9 +58,7 @@ def test_published_corrections(correction, nats):
     assert entropy(x, base=math.e, correction=correction) == pytest.approx(nats, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"correction": "miller_madow"}, {"correction": "chao_shen"}, {"smoothing": 1}]
-)
+@pytest.mark.parametrize("options", [{}, {"correction": "miller_madow"}, {"correction": "chao_shen"}, {"smoothing": 1}])
 @pytest.mark.parametrize("count", [1, 7])
 def test_a_constant_has_no_entropy(options, count):
     assert str(entropy([3] * count, **options)) == "0.0"
@@ -77,9 +75,7 @@ def test_miller_madow_removes_the_bias_of_independent_samples():
 
 
 def test_smoothing_reaches_symbols_never_seen():
-    assert entropy([0, 0, 1], smoothing=1, alphabet=4) == pytest.approx(
-        scipy.stats.entropy([3, 2, 1, 1], base=2)
-    )
+    assert entropy([0, 0, 1], smoothing=1, alphabet=4) == pytest.approx(scipy.stats.entropy([3, 2, 1, 1], base=2))
     table = np.array([[3, 1], [1, 2], [1, 1]])
     found = mutual_information([0, 0, 1], "aab", smoothing=1, alphabet=np.array([3, 2]), base=math.e)
     assert found == pytest.approx(mutual_info_score(None, None, contingency=table))

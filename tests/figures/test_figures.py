@@ -47,9 +47,7 @@ def test_the_plane_draws_the_historys_values_under_their_ceilings(logs):
     history = History.load(logs / "version_0")
     figure = figures.plane(history)
     for ax, split in zip(figure.axes[:2], ["train", "val"], strict=True):
-        expected = [
-            column(history, "net.4", *key, split) for key in [("kernel", "i_xt"), ("decoder", "i_ty")]
-        ]
+        expected = [column(history, "net.4", *key, split) for key in [("kernel", "i_xt"), ("decoder", "i_ty")]]
         assert np.array_equal(line(ax, "net.4").T, expected)
         assert (ax.get_title(), ax.get_xlabel()) == (split, "I(X;T), kernel (bits)")
         assert ax.lines[-2].get_xdata()[0] == np.log2(150) < ax.get_xlim()[1]
@@ -124,9 +122,7 @@ def test_seeds_give_a_mean_and_a_band(logs):
     assert np.allclose(line(ax, "net.4")[:, 1], seeds.mean(0))
     band = ax.collections[0].get_paths()[0].vertices
     deviation = abs(seeds[0, 0] - seeds[1, 0]) / np.sqrt(2)
-    assert np.allclose(
-        np.unique(band[band[:, 0] == 0, 1]), seeds[:, 0].mean() + np.array([-1, 1]) * deviation
-    )
+    assert np.allclose(np.unique(band[band[:, 0] == 0, 1]), seeds[:, 0].mean() + np.array([-1, 1]) * deviation)
     figure = figures.plane(logs, splits="val")
     assert figure.findobj(EllipseCollection)
     assert "± 1 s.d. over 2 runs" in texts(figure)
@@ -141,9 +137,7 @@ def test_seeds_with_other_epochs_are_interpolated_and_a_short_one_is_named(writt
 
 
 def test_runs_of_another_size_are_named_and_not_averaged(written):
-    runs = [
-        written({"a": {"kernel/i_xt": [k, k, k]}}, num_samples=n) for k, n in [(1, 256), (7, 64), (3, 256)]
-    ]
+    runs = [written({"a": {"kernel/i_xt": [k, k, k]}}, num_samples=n) for k, n in [(1, 256), (7, 64), (3, 256)]]
     figure = figures.curves(runs)
     assert [one.get_ydata()[0] for one in figure.axes[0].lines if one.get_label() == "a"] == [2, 7]
     assert "run 2 cannot be compared with run 1, run 3: n = 64 against 256." in texts(figure)
@@ -184,10 +178,7 @@ def test_the_cluster_map_agrees_with_dbscan_and_shows_the_radius(logs):
     expected = np.log2([cluster_count(t, radius) for radius in radii])
     assert np.ptp(expected) > 6
     assert np.abs(mesh.get_array()[::4, -1] - expected).max() < 0.5
-    assert (
-        ax.lines[0].get_ydata()[0]
-        == History.load(logs / "version_0").calibrations("val", "net.4")["dbscan"]["eps"]
-    )
+    assert ax.lines[0].get_ydata()[0] == History.load(logs / "version_0").calibrations("val", "net.4")["dbscan"]["eps"]
 
 
 def test_points_by_label_and_by_cluster(logs):

@@ -37,8 +37,7 @@ def test_disagreement_leaves_saturated_estimates_out(written):
     assert said(written(layers))["Agreement"] == [
         "Estimators disagree on a: compression shows in kernel (2.00 bits), but not in binning (0.00). "
         "Its scale changed 12-fold, which a fixed radius or bin follows.",
-        "Estimators agree that d compressed, but not by how much: "
-        "kernel (2.00 bits) and binning (6.00 bits).",
+        "Estimators agree that d compressed, but not by how much: kernel (2.00 bits) and binning (6.00 bits).",
         "The unsaturated estimates of I(X;T) agree on whether c compressed.",
     ]
 

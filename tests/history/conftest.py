@@ -39,8 +39,6 @@ def grow():
 def same():
     def same(first, second):
         frames = ("to_frame", "radius_frame", "loss_frame")
-        return first.meta == second.meta and all(
-            getattr(first, f)().equals(getattr(second, f)()) for f in frames
-        )
+        return first.meta == second.meta and all(getattr(first, f)().equals(getattr(second, f)()) for f in frames)
 
     return same

@@ -128,9 +128,7 @@ def test_missing_files(history, tmp_path):
 def test_finding_runs(grow, tmp_path):
     logs = tmp_path / "logs [lr=1]"
     names = ["version_2/information_plane", "version_2/information_plane_b", "version_10/information_plane"]
-    for count, name in enumerate(
-        [*names, "version_2/information_plane.1", "version_2/information_plane_b.1"], 1
-    ):
+    for count, name in enumerate([*names, "version_2/information_plane.1", "version_2/information_plane_b.1"], 1):
         grow(count).save(logs / name)
     (logs / "version_3").mkdir()
     assert find_histories(logs) == [f"{logs}/{name}" for name in names]

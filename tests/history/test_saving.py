@@ -50,9 +50,7 @@ def test_empty_infinite_missing_and_repeated_measurements(same, tmp_path):
     history.save(tmp_path)
     assert same(History.load(tmp_path), history)
     history.describe("val", 8, None)
-    history.record(
-        0, 0, {"val": {"a": LayerReading(width=1), "b": LayerReading({("k", "i_xt"): Value(1)}, 1)}}
-    )
+    history.record(0, 0, {"val": {"a": LayerReading(width=1), "b": LayerReading({("k", "i_xt"): Value(1)}, 1)}})
     for value in (2, 3):
         readings = {name: LayerReading({("k", "i_xt"): Value(value)}, 1) for name in "ab"}
         history.record(1, 5, {"val": readings}, float("inf"))
@@ -97,9 +95,7 @@ def test_a_save_writes_as_much_late_as_early(grow, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("failure", [Killed(), OSError(errno.ENOSPC, "full")], ids=["kill", "full disk"])
 @pytest.mark.parametrize("rewriting", [False, True])
-def test_a_save_that_stops_anywhere_leaves_one_whole_history(
-    grow, same, tmp_path, monkeypatch, rewriting, failure
-):
+def test_a_save_that_stops_anywhere_leaves_one_whole_history(grow, same, tmp_path, monkeypatch, rewriting, failure):
     old, new = grow(3), grow(3, seed=1) if rewriting else grow(4)
     outcomes = set()
     for stop in itertools.count():

@@ -208,9 +208,7 @@ class Stateful(MLP):
         self.drift.data += 0.01
         self.state["calls"] += 1
         self.state["counts"] += 1
-        noise = (
-            torch.randn(10, generator=self.generator) + self.state["hidden"] + self.state["counts"][0] / 100
-        )
+        noise = torch.randn(10, generator=self.generator) + self.state["hidden"] + self.state["counts"][0] / 100
         self.state["hidden"] = noise.detach() / 2
         x.mul_(2)
         return F.cross_entropy(self(x / 2) + noise.to(x) / self.state["calls"] + self.drift, y)
@@ -247,9 +245,7 @@ class PackedLSTM(Base):
         )
 
     def layers(self, tokens, lengths):
-        packed = pack_padded_sequence(
-            self.embed(tokens), lengths.cpu(), batch_first=True, enforce_sorted=False
-        )
+        packed = pack_padded_sequence(self.embed(tokens), lengths.cpu(), batch_first=True, enforce_sorted=False)
         states, (last, _) = self.lstm(packed)
         mean = pad_packed_sequence(states, batch_first=True)[0].sum(1) / lengths[:, None]
         return {"lstm": mean, "fc.input": last[0], "fc": self.fc(last[0])}
@@ -283,9 +279,7 @@ class Transformer(Base):
 
     def forward(self, tokens):
         x, pad = self.embed(tokens), tokens == 0
-        return self.fc(
-            self.transformer(x, x.flip(1), src_key_padding_mask=pad, memory_key_padding_mask=pad)[:, 0]
-        )
+        return self.fc(self.transformer(x, x.flip(1), src_key_padding_mask=pad, memory_key_padding_mask=pad)[:, 0])
 
     def reference(self, rows):
         found, real = {}, REAL[rows].to(self.device)

@@ -79,9 +79,7 @@ def footprint(run):
         "random": [torch.get_rng_state(), torch.tensor(np.random.get_state()[1]), np.random.get_state()[2]],
         "python": list(random.getstate()[1]),
         "cuda": torch.cuda.get_rng_state_all() if ACCELERATOR == "cuda" else [],
-        "metrics": {
-            key: value for key, value in trainer.callback_metrics.items() if not key.startswith("mi")
-        },
+        "metrics": {key: value for key, value in trainer.callback_metrics.items() if not key.startswith("mi")},
         "outputs": list(model.outputs),
         "attributes": len(vars(model)),
         "steps": trainer.global_step,
@@ -111,9 +109,7 @@ def assert_right(frame, model, rows=VAL, step=None, tolerance=1e-3):
             for key in ("kernel", "i_xt"), ("dbscan_sweep", "log_clusters"):
                 assert found[key] == pytest.approx(expected[key[0]][key[1]], abs=tolerance), (name, key)
             if labels is not None:
-                assert found["decoder", "i_ty"] == pytest.approx(
-                    expected["decoder"]["i_ty"], abs=20 * tolerance
-                )
+                assert found["decoder", "i_ty"] == pytest.approx(expected["decoder"]["i_ty"], abs=20 * tolerance)
 
 
 def events(folder):

@@ -33,9 +33,7 @@ class Report(pl.Callback):
     def on_fit_end(self, trainer, module):
         found = footprint(Run(module, trainer, None))
         found = torch.utils._pytree.tree_map(lambda v: v.to_local() if hasattr(v, "to_local") else v, found)
-        ours = [
-            one.history.state_dict() for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)
-        ]
+        ours = [one.history.state_dict() for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
         torch.save({"footprint": found, "history": ours}, f"{self.path}.{trainer.global_rank}.pt")
 
 

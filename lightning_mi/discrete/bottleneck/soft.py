@@ -62,9 +62,7 @@ def soft_encoder(
     return encoder[:, once.any(axis=1)], max_iter, False
 
 
-def _extrapolate(
-    start: np.ndarray, once: np.ndarray, twice: np.ndarray, longest: float
-) -> tuple[np.ndarray, bool]:
+def _extrapolate(start: np.ndarray, once: np.ndarray, twice: np.ndarray, longest: float) -> tuple[np.ndarray, bool]:
     """In square roots, which keep every probability positive."""
     start, once, twice = np.sqrt(start), np.sqrt(once), np.sqrt(twice)
     speed, bend = once - start, twice - 2 * once + start

@@ -95,9 +95,7 @@ def _series(track: Track, series: Series, layers: list[str]) -> dict[str, Any]:
 def _views(track: Track) -> list[dict[str, Any]]:
     """The planes to switch between: the default one, and one for every other series about the input."""
     default = plane_axes(track.series)
-    others = [
-        plane_axes(track.series, str(s)) for s in track.series if s.in_bits and s.quantity in ABOUT_INPUT
-    ]
+    others = [plane_axes(track.series, str(s)) for s in track.series if s.in_bits and s.quantity in ABOUT_INPUT]
     views = []
     for across, up in dict.fromkeys([default, *others]):
         if across is None:

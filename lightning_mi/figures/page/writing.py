@@ -27,12 +27,9 @@ def report(runs: Run | Iterable[Run], path: files.Folder | None = None) -> str:
     folder, name = os.path.dirname(target) or ".", os.path.basename(target)
     _check_target(target)
     # No "<" is left in the data, so no name can end its script element.
-    data = json.dumps(
-        page_content(load_runs(runs, every_callback=True)), separators=(",", ":"), allow_nan=False
-    )
+    data = json.dumps(page_content(load_runs(runs, every_callback=True)), separators=(",", ":"), allow_nan=False)
     template, look, script = (
-        resources(__package__).joinpath(part).read_text("utf-8")
-        for part in ("page.html", "page.css", "page.js")
+        resources(__package__).joinpath(part).read_text("utf-8") for part in ("page.html", "page.css", "page.js")
     )
     page = Template(template).substitute(
         style=look, script=script, plotly=get_plotlyjs(), data=data.replace("<", "\\u003c")
@@ -52,8 +49,6 @@ def _default_path(runs: Run | Iterable[Run]) -> str:
 def _check_target(target: str) -> None:
     system, inner = files.locate(target)
     if system.isdir(inner) or target.endswith("/"):
-        raise IsADirectoryError(
-            f"{target} is a folder. Name the page, such as {os.path.join(target, 'report.html')}."
-        )
+        raise IsADirectoryError(f"{target} is a folder. Name the page, such as {os.path.join(target, 'report.html')}.")
     if system.isfile(inner) and system.size(inner) and _SIGNATURE not in system.cat_file(inner, 0, 1000):
         raise FileExistsError(f"{target} exists and is not a report. Give another path, or remove it.")
