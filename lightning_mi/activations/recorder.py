@@ -29,7 +29,7 @@ class Recorder:
         layers: (n, d) activations by layer.
         problems: By layer, why it is missing from `layers`.
         labels: The n labels, if they were wanted and the plan has any.
-        drew: Whether the steps drew random numbers.
+        drew: Whether the first step drew random numbers.
     """
 
     def __init__(self, runner: Runner, plan: Plan, *, with_labels: bool = False) -> None:
@@ -52,9 +52,9 @@ class Recorder:
                 data = self._runner.prepare(batch.data)
                 if repeat:
                     random.seed(seed, index, repeat)
-                before = None if self.drew or repeat else random.read()
+                before = random.read() if index == 0 else []
                 labels.append(self._step(Batch(data, batch.size), index))
-                self.drew = self.drew or (before is not None and random.differ_from(before))
+                self.drew = random.differ_from(before) if index == 0 else self.drew
                 for tap in self._plan.taps:
                     if tap.name in self._found:
                         parts[tap.name].append(self._found[tap.name])

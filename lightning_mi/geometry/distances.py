@@ -13,6 +13,7 @@ CACHE_BYTES = 1 << 27
 STRIP_CELLS = 1 << 24
 _STRIP_ROWS = 256
 _TILE = 64
+_CHUNK = 1024
 _SMALL = 512
 
 
@@ -49,7 +50,9 @@ class Distances:
 
         self.dtype = np.float32 if single else np.float64
         limits = np.finfo(self.dtype)
-        rounding = (width + 16) * (float(limits.eps) / 2 + 2.0**-52)
+        chunked = device is None and not self.by_differences
+        terms = min(width, _CHUNK) + width // _CHUNK if chunked else width
+        rounding = (terms + 16) * float(limits.eps) / 2 + (width + 16) * 2.0**-52
         underflow = width * float(limits.tiny) * max(self.factor if self.by_differences else 0, 1)
         # A product errs by rounding × (|a|² + |b|²), and |b|² ≤ 2|a|² + 2|a − b|².
         self.slack = underflow + (0 if self.by_differences else 3 * rounding) * self.norms
@@ -126,7 +129,7 @@ class Distances:
         else:
             centred = self.centred.numpy()
             _from_products(
-                np.matmul(centred[rows], centred[start:].T, out=block), self.norms.astype(self.dtype), rows, start
+                _products(centred[rows], centred[start:], block), self.norms.astype(self.dtype), rows, start
             )
         return torch.from_numpy(block)
 
@@ -175,13 +178,21 @@ def _to_squares(products: np.ndarray, norms: np.ndarray, point: int, start: int)
     products[point - start] = zero
 
 
+def _products(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """first · secondᵀ, a chunk of units at a time, which keeps the error bound from growing with the width."""
+    np.matmul(first[:, :_CHUNK], second[:, :_CHUNK].T, out=out)
+    for start in range(_CHUNK, first.shape[1], _CHUNK):
+        out += first[:, start : start + _CHUNK] @ second[:, start : start + _CHUNK].T
+    return out
+
+
 def _upper_products(points: np.ndarray, out: np.ndarray) -> None:
     """The upper half of X·Xᵀ. Halving leaves the work in a few large, and so efficient, products."""
     if len(points) <= 2 * _TILE:
-        np.matmul(points, points.T, out=out)
+        _products(points, points, out)
         return
     half = -(-len(points) // (2 * _TILE)) * _TILE
-    np.matmul(points[:half], points[half:].T, out=out[:half, half:])
+    _products(points[:half], points[half:], out[:half, half:])
     _upper_products(points[:half], out[:half, :half])
     _upper_products(points[half:], out[half:, half:])
 

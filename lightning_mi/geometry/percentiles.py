@@ -92,9 +92,10 @@ def _guess(distances: Distances, weights: np.ndarray, percent: float) -> tuple[i
     order = np.argsort(distances.norms)
     ends = np.cumsum(weights[order])
     sample = order[np.searchsorted(ends, (np.arange(_GUESS_ROWS) + 0.5) / _GUESS_ROWS * ends[-1])]
-    points = torch.from_numpy(distances.points[sample]).double()
-    squares = torch.cdist(points - points[0], points - points[0]).square() * distances.factor
-    bits = np.sort(squares.float().numpy().view(np.int32), axis=None)
+    points = np.subtract(distances.points[sample], distances.points[sample[0]], dtype=np.float64)
+    products = points @ points.T * distances.factor
+    squares = np.abs(products.diagonal() + products.diagonal()[:, None] - 2 * products)
+    bits = np.sort(squares.astype(np.float32).view(np.int32), axis=None)
     shares = np.clip([percent - _GUESS_MARGIN, percent + _GUESS_MARGIN], 0, 100) / 100
     low, high = bits[(shares * (len(bits) - 1)).astype(int)].tolist()
     return low, high + 1

@@ -18,6 +18,7 @@ def device(request, monkeypatch):
     """Makes 300 points take the routes of thousands: float32, several strips and, if asked, no cache."""
     monkeypatch.setattr(distances, "_SMALL", 0)
     monkeypatch.setattr(distances, "_STRIP_ROWS", 128)
+    monkeypatch.setattr(distances, "_CHUNK", 32)
     monkeypatch.setattr(diameters, "_STRIP_ROWS", 50)
     if "strips" in request.param:
         monkeypatch.setattr(distances, "CACHE_BYTES", 0)
