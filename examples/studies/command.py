@@ -20,9 +20,7 @@ def options(name: str, description: str | None) -> argparse.ArgumentParser:
         description=description,
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs", name), metavar="DIR", help="give it again to resume"
-    )
+    parser.add_argument("--out", type=Path, default=Path("runs", name), metavar="DIR", help="give it again to resume")
     parser.add_argument("--quick", action="store_true", help="a tiny version that downloads nothing")
     return parser
 

@@ -91,9 +91,7 @@ def noisy_sample(rows: Rows, size: int, noise: float, side: int) -> Rows:
     return Rows(nn.functional.layer_norm(images, images.shape[1:]), labels)
 
 
-def run(
-    folder: Path, condition: Condition, seed: int, settings: Settings, images: Sequence[Rows]
-) -> dict[str, float]:
+def run(folder: Path, condition: Condition, seed: int, settings: Settings, images: Sequence[Rows]) -> dict[str, float]:
     """The test labels are as noisy as the training labels, so the gap is over one distribution."""
     torch.manual_seed(seed)
     training = noisy_sample(images[0], condition.size, condition.noise, settings.side)
@@ -157,7 +155,10 @@ def draw_runs(runs: pd.DataFrame, finals: pd.DataFrame) -> Figure:
         ),
     ]
     colours = dict(zip(runs.noise.unique(), ("#0072B2", "#009E73", "#E69F00"), strict=False)) | {1: "#D55E00"}
-    for panel, (title, x, y, across, up) in zip(figure.subplots(1, 3), panels, strict=True):
+    axes = figure.subplots(1, 3)
+    axes[1].sharex(axes[0])
+    axes[1].sharey(axes[0])
+    for panel, (title, x, y, across, up) in zip(axes, panels, strict=True):
         for (noise, activation), group in runs.groupby(["noise", "activation"]):
             look = {"color": colours[noise], "marker": "o" if activation == "tanh" else "^", "s": 20}
             label = f"{noise:.0%} noise, {activation}"

@@ -1,7 +1,7 @@
 """Saxe et al.'s MNIST network on the test images: the widest layer, and the late fall in the last narrow one.
 
 After figure 4 of Khosla and Yu, "A Graph-Based Approach to Estimate Mutual Information". By default it takes
-50 times the published rate for 80 epochs, in place of 10,000.
+50 times the published rate for 60 epochs, in place of 10,000.
 """
 
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ ESTIMATORS = [
 class Settings:
     quick: bool = False
     widths: tuple[int, ...] = mnist.WIDTHS
-    epochs: int = 80
+    epochs: int = 60
     rate: float = 0.05
     every_n_epochs: int | None = 4
 

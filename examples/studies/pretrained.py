@@ -109,7 +109,7 @@ def draw_depth(depths: pd.DataFrame) -> Figure:
                 look = {"color": "#D55E00", "alpha": place / len(moments)} if step else {"color": "#0072B2"}
                 panel.plot(layers, rows[series], "o-", ms=4, label=f"step {step}", **look)
             panel.set_ylabel(label)
-            panel.set_ylim(bottom=min(0, panel.get_ylim()[0]))
+            panel.axhline(0, color="#999999", lw=0.6)
             panel.tick_params("x", rotation=90, labelsize=8)
             panel.spines[["top", "right"]].set_visible(False)
         column[0].set_title(title)

@@ -65,9 +65,7 @@ def text_task(quick: bool) -> Task:
 
     def collate(batch: list[tuple[str, int]]) -> Any:
         texts, labels = zip(*batch, strict=True)
-        tokens = tokenizer(
-            list(texts), padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
-        )
+        tokens = tokenizer(list(texts), padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
         tokens["labels"] = torch.tensor(labels)
         return tokens
 

@@ -80,6 +80,16 @@ def draw_planes(runs: dict[str, History]) -> Figure:
     return figure
 
 
+def draw_points(history: History, epochs: int) -> Figure:
+    """The 3-unit layer at four moments: by label, and below by cluster at the default radius."""
+    figure = Figure((10, 5.2), layout="constrained")
+    by_label, by_cluster = figure.subplots(2, 4, subplot_kw={"projection": "3d"})
+    moments = [0, epochs / 160, epochs / 8, epochs]
+    radius = history.calibrations("probe", LAYERS[-1])["median_x1"]["eps"]
+    figures.points(history, LAYERS[-1], moments, ax=list(by_label))
+    return figures.points(history, LAYERS[-1], moments, by="cluster", eps=radius, ax=list(by_cluster))
+
+
 def times(settings: Settings) -> pd.DataFrame:
     """Each estimator's time on the untrained network, whose points are all distinct."""
     torch.manual_seed(0)
@@ -89,12 +99,21 @@ def times(settings: Settings) -> pd.DataFrame:
 
 def main(argv: list[str] | None = None) -> None:
     parser = options("szt", __doc__)
-    parser.add_argument("--seeds", type=int, default=5, choices=range(1, 101), metavar="N", help="default 5")
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        nargs=2,
+        default=[5, 5],
+        metavar=("TANH", "RELU"),
+        help="runs of each; default 5 5",
+    )
     arguments = parser.parse_args(argv)
+    if min(arguments.seeds) < 1:
+        parser.error("--seeds needs at least one run of each activation")
     out, settings = arguments.out, QUICK if arguments.quick else Settings()
     begin(out, settings)
-    seeds = range(arguments.seeds)
-    folders = {(name, seed): out / f"{name}_{seed}" for name in ACTIVATIONS for seed in seeds}
+    seeds = dict(zip(ACTIVATIONS, map(range, arguments.seeds), strict=True))
+    folders = {(name, seed): out / f"{name}_{seed}" for name in seeds for seed in seeds[name]}
     runs = pd.DataFrame.from_dict({key: run(path, *key, settings) for key, path in folders.items()}, "index")
     paper = {key: History.load(path) for key, path in folders.items()}
     default = {key: History.load(path / "information_plane_default") for key, path in folders.items()}
@@ -107,9 +126,9 @@ def main(argv: list[str] | None = None) -> None:
         radius_rules=agreements.groupby(["activation", "layer", "estimator"]).agg(["median", "min", "count"]),
         compression=compression(default).loc[:, LAYERS, ["binning", "kernel"]],
         times=times(settings),
-        curves=figures.grid([paper["tanh", seed] for seed in seeds], estimators=["median*", "perc*", "bin*"]),
+        curves=figures.grid([paper["tanh", seed] for seed in seeds["tanh"]], estimators=["median*", "perc*", "bin*"]),
         planes=draw_planes({name: default[name, 0] for name in ACTIVATIONS}),
-        points=figures.points(paper["tanh", 0], LAYERS[-1]),
+        points=draw_points(paper["tanh", 0], settings.epochs),
     )
 
 

@@ -26,9 +26,7 @@ def estimator_times(layers: Mapping[str, Tensor], labels: Tensor) -> pd.DataFram
     times = {
         name: {
             estimator.name: min(
-                timeit.repeat(
-                    partial(measure, t, labels, estimator), timer=time.process_time, number=1, repeat=3
-                )
+                timeit.repeat(partial(measure, t, labels, estimator), timer=time.process_time, number=1, repeat=3)
             )
             for estimator in estimators
         }

@@ -43,9 +43,7 @@ def train(
     if not result.exists():
         print(f"{'Resuming' if checkpoint.exists() else 'Starting'} {folder}", flush=True)
         start = time.process_time()
-        saver = ModelCheckpoint(
-            folder, "latest", every_n_epochs=checkpoint_every, enable_version_counter=False
-        )
+        saver = ModelCheckpoint(folder, "latest", every_n_epochs=checkpoint_every, enable_version_counter=False)
         Trainer(
             max_epochs=epochs,
             callbacks=[*callbacks, saver],

@@ -19,7 +19,7 @@ def in_colour(path):
 
 
 def test_szt(tmp_path):
-    szt.main(["--quick", "--seeds", "1", "--out", str(tmp_path)])
+    szt.main(["--quick", "--seeds", "1", "1", "--out", str(tmp_path)])
     assert table(tmp_path, "runs", 2).test_accuracy["tanh", 0] > 0.8
 
     frame = History.load(tmp_path / "tanh_0" / "information_plane_default").to_frame()
