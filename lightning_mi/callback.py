@@ -1,11 +1,13 @@
 """The callback: when to measure, and what a checkpoint keeps."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_mi.activations.batches import copy_batch
 from lightning_mi.activations.sandbox import sharded_modules, waiting_lazy_modules
 from lightning_mi.activations.selection import check_layers
 from lightning_mi.estimators import Estimator
@@ -89,6 +91,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         self._history, self._memory, self._mailbox = History(self._settings.as_json()), Memory(), Mailbox()
         self._evaluating = self._resumed = False
         self._last_trainer: int | None = None
+        self._sanity_batches: dict[tuple[str, int], Any] = {}
         self._run: Run
 
     @property
@@ -105,6 +108,8 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The History, with its radii, and the probe's indices: built-in types and tensors only."""
+        if hasattr(self, "_run"):
+            self._run.before_checkpoint()
         return {
             "format_version": FORMAT_VERSION,
             "history": self.history.state_dict(),
@@ -128,6 +133,8 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._evaluating = stage != "fit"
+        # A fit that raised had no teardown.
+        self.__dict__.pop("_run", None)
         if stage == "fit":
             check_strategy(trainer)
 
@@ -144,7 +151,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         self._resumed, self._last_trainer = False, id(trainer)
         self._monitors = Monitors(trainer, self._settings.prefix)
         self._run = Run(trainer, self._settings, self._history, self._memory, self._folder_suffix(trainer))
-        self._needs_start, self._first_batch = not len(self._history), True
+        self._needs_start, self._first_batch = not (len(self._history) or self._memory.waiting), True
         # The present, if it is later than the last measurement.
         self._unmeasured: Moment | None = None
 
@@ -155,8 +162,9 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
             self._first_batch = False
             self._start = Moment(trainer.current_epoch, batch_idx, trainer.global_step, logger_step(trainer))
             if not waiting_lazy_modules(pl_module):
-                self._run.probes.check("train", batch)
+                self._run.probes.check({("train", 0): batch, **self._sanity_batches})
                 self._measure_start()
+            self._sanity_batches = {}
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         """Lazy modules have drawn their weights by now, and nothing has been updated yet."""
@@ -182,6 +190,10 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
     ) -> None:
         if self._validating_in_fit(trainer):
             self._run.offer("val", dataloader_idx, batch)
+        elif trainer.sanity_checking and batch_idx == 0:
+            # A batch that cannot be copied is reported when a stream needs it.
+            with suppress(Exception):
+                self._sanity_batches["val", dataloader_idx] = copy_batch(batch, "cpu")
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._validating_in_fit(trainer):

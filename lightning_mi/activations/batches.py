@@ -27,7 +27,9 @@ def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     elif isinstance(value, list | tuple):
         children = zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
     else:
-        children = getattr(value, "__dict__", {}).items()
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        slotted = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
+        children = {**getattr(value, "__dict__", {}), **slotted}.items()
     for key, child in children:
         yield from walk(child, (*path, key))
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_mi.activations.batches import Path, follow, tensors, walk
-from lightning_mi.activations.losses import MODEL
+from lightning_mi.activations.lineage import MODEL
 from lightning_mi.activations.trace import Trace
 
 Labels = bool | int | str | Callable[[Any], Any] | None
@@ -70,8 +70,8 @@ def as_array(labels: Any) -> np.ndarray:
     """One batch's labels as a copy on the host."""
     if isinstance(labels, torch.Tensor):
         labels = labels.detach().cpu()
-        return (labels.double() if labels.is_floating_point() else labels).numpy().copy()
-    return np.array(labels)
+        labels = labels.double() if labels.is_floating_point() else labels
+    return np.atleast_1d(np.asarray(labels)).copy()
 
 
 def is_per_sample(labels: Any, samples: int) -> bool:

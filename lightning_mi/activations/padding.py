@@ -42,6 +42,8 @@ class Padding:
         mask, lengths = given.get("attention_mask"), given.get("lengths")
         self._passed = mask != 0 if isinstance(mask, torch.Tensor) else None
         self._lengths = lengths if isinstance(lengths, torch.Tensor) and lengths.dim() == 1 else None
+        labels = given.get("labels")
+        self._labelled = labels != -100 if isinstance(labels, torch.Tensor) else None
         self._embedded: list[torch.Tensor] = []
 
     def note(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any], time_first: bool) -> None:
@@ -65,6 +67,9 @@ class Padding:
                 self._passed = mask != 0 if name == "attention_mask" else mask == 0
             elif name == "tgt_key_padding_mask":
                 self._passed = None
+            elif kwargs.get("encoder_hidden_states") is not None and "input_ids" in kwargs:
+                # A Hugging Face decoder begins on a sequence of its own.
+                self._passed = self._labelled
 
     def real(self, samples: int, positions: int) -> torch.Tensor | None:
         """(samples, positions), true where a position is real; None if nothing of that shape is known."""

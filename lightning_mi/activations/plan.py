@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_mi.activations.batches import Batch, copy_batch, count_samples, first_tensor
+from lightning_mi.activations.batches import Batch, copy_batch, count_samples, first_tensor, tensors
 from lightning_mi.activations.labelling import Labels, LabelSource, find_labels
+from lightning_mi.activations.lineage import Lineage
 from lightning_mi.activations.modules import named_modules
 from lightning_mi.activations.padding import reveals_padding
 from lightning_mi.activations.pooling import Pool
@@ -57,6 +58,7 @@ class Plan:
         padders: The modules that reveal padding, and whether each one's input has time first.
         batch_axis: The batch's own sample axis, for when nothing else in it gives its size.
         may_leave: Whether a step can be left once all is in hand.
+        reorders: Whether the step sorts its samples, which each pass must then undo.
     """
 
     taps: list[Tap]
@@ -66,6 +68,7 @@ class Plan:
     padders: dict[str, bool]
     batch_axis: int
     may_leave: bool
+    reorders: bool
 
 
 def make_plan(runner: Runner, batches: Iterable[Batch], layers: Layers, pool: Pool, labels: Labels) -> Plan:
@@ -95,7 +98,8 @@ def _plan_from(sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, p
     with runner.running():
         data = runner.prepare(batch.data)
         before = copy_batch(data)
-        trace = trace_step(named_modules(runner.model), lambda data: runner.run(data, 0), data)
+        lineage = Lineage(runner.model, tensors(data), count_samples(Batch(data, batch.size)))
+        trace = trace_step(named_modules(runner.model), lambda data: runner.run(data, 0), data, lineage)
     axis = _batch_axis(trace, before)
     samples = count_samples(Batch(before, batch.size), axis)
     taps = default_taps(trace, samples) if layers is None else named_taps(runner.model, trace, layers, samples)
@@ -113,7 +117,9 @@ def _plan_from(sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, p
     }
     skipped = [tap.name for tap in taps if tap not in usable]
     may_leave = all(tap.number for tap in usable) and not sharded_modules(runner.model)
-    return Plan(usable, skipped, pool, find_labels(labels, trace, before, samples), padders, axis, may_leave)
+    return Plan(
+        usable, skipped, pool, find_labels(labels, trace, before, samples), padders, axis, may_leave, trace.reordered
+    )
 
 
 def _batch_axis(trace: Trace, data: Any) -> int:

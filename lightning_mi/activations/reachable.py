@@ -32,7 +32,7 @@ _FRAMEWORKS = {
 _FOREIGN = _FRAMEWORKS | (sys.stdlib_module_names - {"__main__", "types", "argparse", "collections"})
 _THREADED = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 # Anything longer is data, not state: it is restored as a container, and its items are not looked into.
-_MOST_ITEMS = 10_000
+MOST_ITEMS = 10_000
 
 
 def reachable(roots: Iterable[Any], seen: set[int]) -> Iterator[Any]:
@@ -49,7 +49,7 @@ def reachable(roots: Iterable[Any], seen: set[int]) -> Iterator[Any]:
         if isinstance(item, (*CONTAINERS, tuple)):
             if not isinstance(item, tuple):
                 yield item
-            if 0 < len(item) <= _MOST_ITEMS:
+            if 0 < len(item) <= MOST_ITEMS:
                 stack.extend(dict.values(item) if isinstance(item, dict) else item)
         elif isinstance(item, (torch.Tensor, np.ndarray, *GENERATORS)):
             yield item

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_mi.activations.batches import Batch, count_samples, first_tensor
+from lightning_mi.activations.batches import Batch, count_samples, first_tensor, tensors
 from lightning_mi.activations.labelling import as_array
+from lightning_mi.activations.lineage import Lineage
 from lightning_mi.activations.losses import LossWatcher
 from lightning_mi.activations.modules import named_modules
 from lightning_mi.activations.padding import Padding
@@ -85,10 +86,11 @@ class Recorder:
         self._found: dict[str, torch.Tensor] = {}
         self._waiting = {tap.name for tap in self._plan.taps}
         self._loss = source.loss if self._with_labels else None
-        self._watcher = LossWatcher(on_target=self._leave_if_done)
+        self._lineage = Lineage(self._runner.model, tensors(batch.data), self._samples) if self._plan.reorders else None
+        self._watcher = LossWatcher(self._lineage, self._leave_if_done)
         labels = as_array(source.from_batch(batch.data)) if self._with_labels and source.from_batch else None
         # A step that is left in time reaches neither a loss nor a backward pass, so it needs no watching.
-        watch = self._loss is not None or not self._plan.may_leave
+        watch = self._loss is not None or self._plan.reorders or not self._plan.may_leave
         try:
             with suppress(Leave), self._watcher if watch else nullcontext():
                 self._runner.run(batch.data, index)
@@ -114,7 +116,8 @@ class Recorder:
                 self._waiting.discard(tap.name)
                 # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
                 try:
-                    self._found[tap.name] = pooled(value(), tap, self._plan.pool, self._padding, self._samples)
+                    rows = pooled(value(), tap, self._plan.pool, self._padding, self._samples)
+                    self._found[tap.name] = self._lineage.in_batch_order(rows) if self._lineage else rows
                 except Exception as error:
                     self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
         self._leave_if_done()

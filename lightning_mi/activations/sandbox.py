@@ -20,7 +20,7 @@ class Leave(BaseException):
 @contextmanager
 def untouched(*objects: Any, seed: int) -> Iterator[None]:
     """Use datasets and the like with seeded randomness, and put their state and all generators back."""
-    snapshot = Snapshot(None, objects)
+    snapshot = Snapshot(None, objects, budget=1 << 28)
     states = RandomStates(others=snapshot.generators)
     try:
         states.seed(seed)
@@ -74,6 +74,7 @@ class Sandbox:
         if self._used:
             self._restore()
         self._used = True
+        self._snapshot.hide_iterators()
         for parameter in self._model.parameters():
             parameter.grad = None
         for module in waiting_lazy_modules(self._model):

@@ -76,15 +76,18 @@ def default_taps(trace: Trace, samples: int) -> list[Tap]:
 
     They are the outputs of the outermost repeated blocks; outside those, the input of every weight layer
     but the first; and the outputs of RNNs, of sibling heads and of the last layer. If that makes fewer than
-    four, blocks that are mere containers, such as an `encoder` and a `decoder`, are opened.
+    four, or there are only two blocks, those that are mere containers (an `encoder` and a `decoder`) or
+    networks side by side (a student and a teacher) are opened.
     """
     blocks = _repeated_blocks(trace)
     closed = {call for call in blocks if not blocks.intersection(call.enclosing)}
     found = _taps_around(trace, closed, closed, samples)
+    inner = {call for call in blocks - closed if len(blocks.intersection(call.enclosing)) == 1}
+    opened = closed & {outer for call in inner for outer in call.enclosing}
     if len(found) < _FEWEST_LAYERS:
-        inner = {call for call in blocks - closed if len(blocks.intersection(call.enclosing)) == 1}
-        holders = {outer for call in inner for outer in call.enclosing}
-        opened = {call for call in closed if isinstance(call.module, nn.Sequential) or call in holders}
+        inputs = Counter(call.input for call in closed)
+        opened |= {call for call in closed if isinstance(call.module, nn.Sequential) or inputs[call.input] > 1}
+    if len(found) < _FEWEST_LAYERS or len({call.name for call in closed}) == 2:
         found = _taps_around(trace, closed | inner, closed - opened | inner, samples)
     if not found:
         made = [(call, call.output) for call in trace.calls if call.output and call.output.producer is call]
@@ -113,7 +116,7 @@ def _taps_around(trace: Trace, blocks: set[Call], closed: set[Call], samples: in
     weighted = [call for call in trace.calls if is_weight_layer(call.module)]
     outside = [call for call in weighted if not closed.intersection(call.enclosing) and _counts(trace, call)]
     consumers = Counter(call.input for call in outside)
-    places = [(call, call.output, False) for call in trace.calls if call in blocks]
+    places = [(call, call.output, False) for call in trace.calls if call in blocks and _counts(trace, call)]
     for call in outside:
         if isinstance(call.module, RECURRENT) or consumers[call.input] > 1 or call is weighted[-1]:
             places.append((call, call.output, False))

@@ -1,8 +1,9 @@
 """Everything that running a model can change, saved so that it can be put back."""
 
+import io
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_mi.activations.randomness import GENERATORS
-from lightning_mi.activations.reachable import reachable
+from lightning_mi.activations.reachable import MOST_ITEMS, reachable
 
 # A larger tensor that is neither a parameter nor a buffer is taken for data, and is not copied.
 _MOST_STATE_BYTES = 1 << 26
@@ -20,14 +21,15 @@ class Snapshot:
     """The state that `model` and `others` reach: attributes, containers, modes, gradients and tensors.
 
     Everything is restored in place, so references that optimisers and compiled graphs hold stay good. The
-    values in the model's tensors are copied to the host. Those that only `others` reach are not copied.
+    values in the model's tensors are copied to the host. Of those that only `others` reach, which are mostly
+    data, the smallest are copied, up to `budget` bytes.
 
     Attributes:
         generators: The random generators found. Their states are for `RandomStates` to keep.
         nbytes: The size of the copies.
     """
 
-    def __init__(self, model: torch.nn.Module | None, others: Iterable[Any] = ()) -> None:
+    def __init__(self, model: torch.nn.Module | None, others: Iterable[Any] = (), budget: int = 1 << 20) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = []
         self._values: list[tuple[Any, Any]] = []
@@ -36,17 +38,28 @@ class Snapshot:
         seen: set[int] = set()
         # Held, so that no id in `seen` is reused.
         roots = [model], list(others)
-        for group, copied in zip(roots, (True, False), strict=True):
+        spare = []
+        for group, own in zip(roots, (True, False), strict=True):
             for item in reachable(group, seen):
                 if isinstance(item, GENERATORS):
                     self.generators.append(item)
-                elif isinstance(item, torch.Tensor):
-                    self._keep_tensor(item, copied, id(item) in registered)
-                elif not isinstance(item, np.ndarray):
+                elif not isinstance(item, torch.Tensor | np.ndarray):
                     self._containers.append((item, _flat(item)))
-                elif copied and item.flags.writeable and item.nbytes <= _MOST_STATE_BYTES:
-                    self._values.append((item, item.copy()))
+                elif (values := self._values_of(item)) is not None:
+                    if not own:
+                        spare.append(values)
+                    elif id(item) in registered or values.nbytes <= _MOST_STATE_BYTES:
+                        self._values.append((values, _host_copy(values)))
+        for values in sorted(spare, key=lambda values: values.nbytes):
+            if (budget := budget - values.nbytes) >= 0:
+                self._values.append((values, _host_copy(values)))
         self.nbytes = sum(saved.nbytes for _, saved in self._values)
+
+    def hide_iterators(self) -> None:
+        """Until `restore`, make the iterators in reach raise: what is taken from one cannot be put back."""
+        for container, saved in self._containers:
+            if saved and len(saved) <= 2 * MOST_ITEMS and any(map(_is_iterator, set(map(type, saved)))):
+                _refill(container, [_Hidden() if _is_iterator(type(item)) else item for item in saved])
 
     def restore(self) -> None:
         """Put back whatever has changed."""
@@ -64,21 +77,37 @@ class Snapshot:
                 tensor.grad = grad
         for alias, saved in self._values:
             if isinstance(alias, np.ndarray):
-                np.copyto(alias, saved)
+                if not np.array_equal(alias, saved):
+                    np.copyto(alias, saved)
             elif not _same_bits(alias, saved.to(alias.device)):
                 with torch.inference_mode(alias.is_inference()):
                     alias.copy_(saved)
 
-    def _keep_tensor(self, tensor: torch.Tensor, copied: bool, registered: bool) -> None:
-        if is_lazy(tensor):
-            return
+    def _values_of(self, item: Any) -> Any:
+        """Note a tensor's place and gradient, and give the part of it or of an array that can be copied."""
+        if isinstance(item, np.ndarray):
+            return item if item.flags.writeable and not item.dtype.hasobject else None
+        if is_lazy(item):
+            return None
         # Writing through `.data` leaves the version counter alone, so graphs that are alive stay valid.
-        alias = tensor.data
-        if tensor.is_leaf:
-            self._tensors.append((tensor, alias, tensor.requires_grad, tensor.grad))
+        alias = item.data
+        if item.is_leaf:
+            self._tensors.append((item, alias, item.requires_grad, item.grad))
         local = alias.to_local() if hasattr(alias, "to_local") else alias
-        if copied and _is_plain(local) and (registered or local.nbytes <= _MOST_STATE_BYTES):
-            self._values.append((local, local.to("cpu", copy=True)))
+        return local if _is_plain(local) else None
+
+
+class _Hidden(Iterator[Any]):
+    def __next__(self) -> Any:
+        raise RuntimeError("it reads from an iterator of its own, whose items training would then miss.")
+
+
+def _is_iterator(kind: type) -> bool:
+    return hasattr(kind, "__next__") and not issubclass(kind, io.IOBase | torch.nn.Module)
+
+
+def _host_copy(values: Any) -> Any:
+    return values.copy() if isinstance(values, np.ndarray) else values.to("cpu", copy=True)
 
 
 def _flat(container: Any) -> list[Any]:

@@ -37,15 +37,9 @@ def make_tap(trace: Trace, call: Call, seen: Seen, samples: int, *, at_input: bo
     """The tap for `seen`, which is the input or the output of `call`, in a batch of `samples`."""
     looped = is_looped(trace, call)
     name = (call.name or ROOT_NAME) + ("" if looped or call.number == 1 else f":{call.number}")
-    axes = [axis for axis in (0, 1) if len(seen.shape) > 2 * axis and seen.shape[axis] == samples]
-    if at_input and isinstance(call.module, CONVOLUTIONS):
-        channels_first = True
-    elif len(seen.shape) < 3 or (at_input and is_weight_layer(call.module)):
-        channels_first = False
-    elif (first := seen.shape[1] == seen.channels) != (seen.shape[-1] == seen.channels):
-        channels_first = first
-    else:
-        channels_first = seen.convolved if first or seen.channels is not None else len(seen.shape) > 3
+    axes = [axis for axis in (0, 1) if len(seen.shape) > 2 * axis and seen.shape[axis] == samples and not seen.mixed]
+    direct = at_input and is_weight_layer(call.module)
+    channels_first = isinstance(call.module, CONVOLUTIONS) if direct else _channels_first(trace, seen)
     square = len(axes) == 2
     if square:
         declared = getattr(call.module, "batch_first", None)
@@ -64,5 +58,16 @@ def make_tap(trace: Trace, call: Call, seen: Seen, samples: int, *, at_input: bo
 
 def is_looped(trace: Trace, call: Call) -> bool:
     """Whether a module is stepped through time, so that only its last call makes a layer."""
-    repeated = trace.counts[call.name] > _MOST_CALLS and is_weight_layer(call.module)
+    repeated = trace.counts[call.name] > _MOST_CALLS and any(map(is_weight_layer, call.module.modules()))
     return repeated or isinstance(call.module, nn.RNNCellBase)
+
+
+def _channels_first(trace: Trace, seen: Seen) -> bool:
+    """By the kind of weight layer that works on such positions, and failing that by the last one's width."""
+    if len(seen.shape) < 3:
+        return False
+    convolved, linear = (True, seen.shape[2:]) in trace.positions, (False, seen.shape[1:-1]) in trace.positions
+    if convolved != linear or len(seen.shape) > 3:
+        return convolved or not linear
+    first, last = seen.shape[1] == seen.channels, seen.shape[-1] == seen.channels
+    return first if first != last else seen.convolved

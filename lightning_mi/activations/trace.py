@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mi.activations.batches import Path, first_tensor, tensors
-from lightning_mi.activations.losses import MODEL, LossWatcher, Target
+from lightning_mi.activations.batches import Path, first_tensor
+from lightning_mi.activations.lineage import MIXED, MODEL, Lineage
+from lightning_mi.activations.losses import LossWatcher, Target
 from lightning_mi.activations.modules import CONVOLUTIONS, batch_axis, is_scripted, is_weight_layer
 from lightning_mi.activations.sandbox import Leave
 
@@ -27,6 +28,7 @@ class Seen:
         shape: (samples,) alone for a packed or nested sequence.
         time: When it was first seen.
         computed: Whether the model's weights took part in it.
+        mixed: Whether its rows blend several samples.
         batch_axis: Where the nearest sequence module has its batch, if there has been one.
         channels: The width of the last weight layer before it.
         convolved: Whether that layer was a convolution.
@@ -36,6 +38,7 @@ class Seen:
     shape: tuple[int, ...]
     time: int
     computed: bool
+    mixed: bool
     batch_axis: int | None
     channels: int | None
     convolved: bool
@@ -56,18 +59,24 @@ class Call:
 
 @dataclass
 class Trace:
-    """A step's module calls in the order in which they began, and its losses' targets."""
+    """A step's module calls in the order in which they began, and its losses' targets.
+
+    Attributes:
+        positions: The position axes' sizes that convolutions (True) and other weight layers (False) met.
+    """
 
     calls: list[Call] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     targets: list[Target] = field(default_factory=list)
     model_inputs: set[Path] = field(default_factory=set)
+    reordered: bool = False
+    positions: set[tuple[bool, tuple[int, ...]]] = field(default_factory=set)
 
 
-def trace_step(modules: dict[str, nn.Module], step: Callable[[Any], Any], data: Any) -> Trace:
+def trace_step(modules: dict[str, nn.Module], step: Callable[[Any], Any], data: Any, lineage: Lineage) -> Trace:
     """Run `step(data)` to its end or to its first backward pass. No activation is kept."""
-    watcher = LossWatcher(tensors(data))
-    tracer = _Tracer(watcher)
+    watcher = LossWatcher(lineage)
+    tracer = _Tracer(lineage)
     with ExitStack() as stack:
         for name, module in modules.items():
             if not is_scripted(module):
@@ -82,14 +91,15 @@ def trace_step(modules: dict[str, nn.Module], step: Callable[[Any], Any], data: 
             # What follows the loss is bookkeeping, which may well need a logger or an epoch of its own.
             if not watcher.targets:
                 raise
-    tracer.trace.targets, tracer.trace.model_inputs = watcher.targets, watcher.model_inputs
-    return tracer.trace
+    return replace(
+        tracer.trace, targets=watcher.targets, model_inputs=lineage.model_inputs, reordered=lineage.reordered
+    )
 
 
 class _Tracer:
-    def __init__(self, watcher: LossWatcher) -> None:
+    def __init__(self, lineage: Lineage) -> None:
         self.trace = Trace()
-        self._watcher, self._clock = watcher, itertools.count()
+        self._lineage, self._clock = lineage, itertools.count()
         self._open: list[Call] = []
         self._seen = WeakIdKeyDictionary()
         self._batch_axis: int | None = None
@@ -111,6 +121,8 @@ class _Tracer:
         if isinstance(tensor, torch.Tensor) and not tensor.is_nested and is_weight_layer(module):
             self._convolved = isinstance(module, CONVOLUTIONS)
             self._channels = tensor.shape[1 if self._convolved else -1]
+            for shape in (tuple(tensor.shape), call.input.shape if call.input else ()):
+                self.trace.positions.add((self._convolved, shape[2:] if self._convolved else shape[1:-1]))
         call.output = self._see(tensor)
         if call.output is not None and call.output.producer is None and call.output is not call.input:
             call.output.producer = call
@@ -124,7 +136,9 @@ class _Tracer:
         version, seen = self._seen.get(tensor, (None, None))
         if version != tensor._version:
             shape = (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
-            computed = MODEL in self._watcher.origins(tensor)
-            seen = Seen(tuple(shape), next(self._clock), computed, self._batch_axis, self._channels, self._convolved)
+            computed, mixed = MODEL in self._lineage.origins(tensor), self._lineage.order(tensor) == MIXED
+            seen = Seen(
+                tuple(shape), next(self._clock), computed, mixed, self._batch_axis, self._channels, self._convolved
+            )
             self._seen[tensor] = tensor._version, seen
         return seen

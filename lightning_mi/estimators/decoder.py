@@ -13,6 +13,7 @@ from lightning_mi.estimators.vote import vote_shares
 _PRIOR_SHARES = np.array([1, 0.9, 0.7, 0.5, 0.3, 0.1, 0.03, 0.01, 0.001])
 _VOTE_SHARES = np.array([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])
 _LEAST_EVIDENCE = 3.0
+_LEAST_PER_CLASS = 5
 
 
 @dataclass(frozen=True, init=False)
@@ -22,7 +23,8 @@ class DecoderEstimator(Estimator):
     The decoder mixes a nearest-neighbour vote, a linear or quadratic discriminant on the leading principal
     directions, and the class prior. Each row is left out of its own prediction. The mixture is chosen on
     one half of the rows and scored on the other, and then the halves swap. Noise therefore reads about 0,
-    and by chance a little below. Without labels there is no value.
+    and by chance a little below. With under five rows a class there is too little to learn from, and the
+    value is marked as saturated. Without labels there is no value.
 
     Args:
         name: "decoder" if None.
@@ -55,7 +57,7 @@ class DecoderEstimator(Estimator):
             gaussians = np.concatenate([gaussians, quadratic_chances(coordinates, labels) / prior])
         first = _first_half(coordinates, labels, geometry.inverse)
         total = sum(_held_out_gain(votes, gaussians, half) for half in (first, ~first))
-        return {"i_ty": total / len(labels)}
+        return {"i_ty": total / len(labels), "saturated": float(len(labels) < _LEAST_PER_CLASS * (labels.max() + 1))}
 
 
 def _first_half(coordinates: np.ndarray, labels: np.ndarray, points: np.ndarray) -> np.ndarray:

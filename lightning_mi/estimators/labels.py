@@ -36,8 +36,9 @@ def label_codes(labels: Any, count: int) -> np.ndarray:
         raise ValueError(f"Label {missing[0]} is missing (NaN or None). Leave unlabelled samples out.")
     codes, classes = pd.factorize(values, sort=True)
     if values.dtype.kind == "f" and len(classes) > 10 and (4 * len(classes) > count or (classes % 1).any()):
-        below = np.searchsorted(np.sort(values), values)
-        codes = pd.factorize(10 * below // count, sort=True)[0]
+        # Tied values go by their middle rank, so that a target that is mostly at its cap keeps two classes.
+        ranks = pd.Series(values, dtype=float).rank().to_numpy() - 1
+        codes = pd.factorize(10 * ranks // count, sort=True)[0]
     return codes.astype(np.int64)
 
 

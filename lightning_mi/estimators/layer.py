@@ -99,7 +99,9 @@ def _as_rows(values: Any) -> np.ndarray:
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"Activations must be real numbers, not {array.dtype}. Convert them to floats.")
+        raise ValueError(
+            f"Activations must be real numbers in a dense array, not {type(values).__name__} of {array.dtype}."
+        )
     single = array.dtype.itemsize < 4 or array.dtype == np.float32
     array = np.ascontiguousarray(array, np.float32 if single else np.float64).reshape(len(array), -1)
     if not (np.isfinite(array).all() if single else max(array.max(), -array.min()) < _LARGEST):
@@ -108,6 +110,8 @@ def _as_rows(values: Any) -> np.ndarray:
             f"Activations hold NaN, infinite or overflowing values, first {array[row, unit]} at sample {row}, "
             f"unit {unit}. Check the inputs and whether training has diverged."
         )
+    if not single and 0 < max(array.max(), -array.min()) < 1 / _LARGEST:
+        raise ValueError("All activations are below 1e-150, so their squares would vanish. Rescale them.")
     return _frozen(array)
 
 

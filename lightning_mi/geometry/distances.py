@@ -128,9 +128,7 @@ class Distances:
             _differences(self._columns, rows, start, self.dtype(self.factor), block)
         else:
             centred = self.centred.numpy()
-            _from_products(
-                _products(centred[rows], centred[start:], block), self.norms.astype(self.dtype), rows, start
-            )
+            _from_products(_products(centred[rows], centred[start:], block), self.norms.astype(self.dtype), rows, start)
         return torch.from_numpy(block)
 
 

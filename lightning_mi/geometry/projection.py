@@ -17,11 +17,18 @@ def principal_coordinates(distances: Distances) -> np.ndarray:
     that outliers do not set the directions. Those come from one round of subspace iteration.
     """
     centred, radii = distances.centred, np.sqrt(distances.norms)
-    limit = _FAR * np.sort(radii)[int(0.95 * len(radii))]
-    shrink = torch.from_numpy(1 / np.maximum(radii, limit)).to(centred)[:, None]
-    if centred.shape[1] <= _KEPT_WHOLE:
-        return (centred * shrink).double().cpu().numpy()
-    start = np.random.default_rng(0).standard_normal((centred.shape[1], _DIRECTIONS))
-    coordinates = centred @ torch.from_numpy(start).to(centred) * shrink
-    directions = ((coordinates - coordinates.mean(0)) * shrink).T @ centred
-    return (centred @ torch.linalg.qr(directions.T).Q * shrink).double().cpu().numpy()
+    limit = _limit(radii)
+    if centred.shape[1] > _KEPT_WHOLE:
+        shrink = torch.from_numpy(1 / np.maximum(radii, limit)).to(centred)[:, None]
+        start = np.random.default_rng(0).standard_normal((centred.shape[1], _DIRECTIONS))
+        sketch = centred @ torch.from_numpy(start).to(centred) * shrink
+        centred = centred @ torch.linalg.qr((((sketch - sketch.mean(0)) * shrink).T @ centred).T).Q
+    # About a mean of the points, so that drawing one in cannot lift it out of the space that they span.
+    coordinates = centred.double().cpu().numpy()
+    coordinates = coordinates - coordinates[radii <= limit].mean(0)
+    radii = np.sqrt(np.einsum("ij,ij->i", coordinates, coordinates))
+    return coordinates / np.maximum(radii, _limit(radii))[:, None]
+
+
+def _limit(radii: np.ndarray) -> float:
+    return _FAR * np.sort(radii)[int(0.95 * len(radii))] or 1.0

@@ -10,6 +10,8 @@ from lightning_mi.training.messages import Messages
 from lightning_mi.training.settings import Settings
 from lightning_mi.training.split import Split
 
+_AVERAGERS = {"WeightAveraging", "StochasticWeightAveraging"}
+
 
 def introduce(messages: Messages, trainer: Trainer, settings: Settings, split: Split, first: Measurement) -> None:
     """The layers and labels that were found, and the disk that snapshots will take."""
@@ -17,7 +19,11 @@ def introduce(messages: Messages, trainer: Trainer, settings: Settings, split: S
         return
     found = first.activations
     widths = ", ".join(f"{name} ({t.shape[1]})" for name, t in found.layers.items())
-    lines = [f"measuring {first.num_samples:,} samples of split {split.name!r}", f"layers (units): {widths}"]
+    lines = [f"measuring {first.num_samples:,} samples of split {first.name!r}", f"layers (units): {widths}"]
+    if split.runner.way == "forward":
+        lines.append(f"run as module(batch[0]), since its step cannot be replayed. {split.refusals}")
+    if _AVERAGERS & {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}:  # type: ignore[attr-defined]
+        lines.append("the curves show the weights that are being trained, not their average")
     if split.plan.skipped:
         lines.append(f"left out, with no row for each sample: {', '.join(split.plan.skipped)}")
     if split.labels is not None:
@@ -36,7 +42,7 @@ def introduce(messages: Messages, trainer: Trainer, settings: Settings, split: S
 def comment(messages: Messages, split: Split, measurement: Measurement, step: int) -> None:
     """Each fault, random layer and saturated estimator, the first time it is seen."""
     for failure in measurement.failures:
-        text = f"Measuring split {split.name!r} failed at step {step}, and training goes on. {failure}"
+        text = f"Measuring split {split.name!r} failed at step {step}, and training goes on. {failure!r}"
         messages.warn(text, (split.name, type(failure)))
     saturated: dict[str, dict[str, None]] = {}
     for layer, reading in measurement.readings.items():
@@ -51,7 +57,7 @@ def comment(messages: Messages, split: Split, measurement: Measurement, step: in
                 "counting estimates read its noise as information, and are marked as saturated."
             )
         for (estimator, quantity), value in reading.values.items():
-            if value.saturated and not reading.random and quantity == "i_xt":
+            if value.saturated and not reading.random and (quantity == "i_xt" or estimator == "decoder"):
                 saturated.setdefault(estimator, {})[layer] = None
     for estimator, layers in saturated.items():
         messages.note(

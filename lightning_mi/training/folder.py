@@ -21,8 +21,8 @@ def run_folder(trainer: Trainer, suffix: str) -> str | None:
         root = trainer.default_root_dir
     elif root is None:
         # Such loggers share their save_dir between runs. This is where Lightning puts their checkpoints.
-        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-        root = os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)
+        version = f"version_{logger.version}" if isinstance(logger.version, int) else str(logger.version or "")
+        root = os.path.join(logger.save_dir or trainer.default_root_dir, logger.name or "", version)
     root = os.fspath(root)
     return f"{root if '://' in root else os.path.abspath(root)}/{FOLDER_NAME}{suffix}"
 

@@ -1,5 +1,7 @@
 """One measurement of one split, shared out among the ranks by layer."""
 
+import itertools
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -18,10 +20,12 @@ class Measurement:
     """What all ranks know after measuring a split, but for `activations`, which are this rank's own.
 
     Attributes:
+        name: The split's name in the History.
         readings: By layer, in execution order.
         failures: What went wrong beyond single layers.
     """
 
+    name: str = ""
     readings: dict[str, LayerReading] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     num_samples: int = 0
@@ -38,7 +42,6 @@ def measure_split(
     statistics = ranks.share(read_statistics(model)) if ranks.count > 1 else None
     weights = next(model.parameters(), None)
     device = weights.device if weights is not None and weights.is_cuda else None
-    known = split.name in history.meta["splits"]
     own: list[Activations] = []
 
     def share_of_the_work() -> Measurement:
@@ -49,11 +52,13 @@ def measure_split(
         part = Measurement(order=[tap.name for tap in split.plan.taps])
         part.num_samples = max(map(len, found.layers.values()), default=0)
         part.label_entropy = None if split.labels is None else code_entropy(split.labels)
+        part.name = _name_in(history, split.name, part)
+        known = part.name in history.meta["splits"]
         for name in part.order[ranks.rank :: ranks.count]:
             if name in found.problems:
                 part.readings[name] = LayerReading(problems=[found.problems[name]])
                 continue
-            learnt = history.calibrations(split.name, name) if known else {}
+            learnt = history.calibrations(part.name, name) if known else {}
             arrays = found.layers[name], split.labels, found.second_passes.get(name)
             part.readings[name] = settings.suite.read_or_explain(*arrays, learnt, device)
         return part
@@ -74,3 +79,16 @@ def measure_split(
             for name, values in gradients.items():
                 whole.readings.setdefault(name, LayerReading()).values.update(values)
     return whole
+
+
+def _name_in(history: History, split: str, sample: Measurement) -> str:
+    """The split's name, or `val_2` and so on if a later `fit` brings other data: n and H(Y) are a split's own."""
+
+    def fits(name: str) -> bool:
+        facts = history.meta["splits"].get(name)
+        if facts is None:
+            return True
+        entropies = [-1 if bits is None else bits for bits in (facts["label_entropy"], sample.label_entropy)]
+        return facts["num_samples"] == sample.num_samples and math.isclose(*entropies)
+
+    return next(filter(fits, itertools.chain([split], (f"{split}_{number}" for number in itertools.count(2)))))

@@ -71,7 +71,7 @@ class Outlets:
         epoch, step = history.tables["history"].moments[-1]
         try:
             arrays = found.layers, split.labels, found.second_passes
-            save_snapshot(self._folder, len(history) - 1, epoch, step, split.name, *arrays)
+            save_snapshot(self._folder, len(history) - 1, epoch, step, measurement.name, *arrays)
         except Exception as error:
             # Trying again would take the last free space from the user's checkpoints.
             self._snapshots = False

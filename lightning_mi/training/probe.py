@@ -76,6 +76,9 @@ def draw_probe(
             count = min(max(count // size, 1), len(population) // size) * size
         indices = np.random.default_rng(seed).choice(population, count, replace=False).tolist()
     groups = [indices[start : start + size] for start in range(0, len(indices), size)]
+    if size > 2 and len(groups) > 1 and len(groups[-1]) == 1:
+        # A batch of one sample loses its axis in a model that calls `squeeze()`.
+        groups[-1].insert(0, groups[-2].pop())
     smaller = [group[:-1] for group in groups[:1] if len(group) > 2]
 
     # One worker if the user's loader has any: a file opened in this process would be shared by theirs.

@@ -60,12 +60,13 @@ class Probes:
         """What a later run takes as `earlier`."""
         return {**self._earlier, **{split.name: split.probe.indices for split in self.splits if split.probe}}
 
-    def check(self, loop: str, data: Any) -> None:
-        """Trace a stream's first batch, so that a mistake is seen before the first update."""
+    def check(self, batches: Mapping[tuple[str, int], Any]) -> None:
+        """Try each stream on a batch of its (loop, loader index), so that a mistake is seen before any update."""
         for split in self.splits:
-            if split.probe is None and split.source.loop == loop:
+            data = batches.get((str(split.source.loop), split.source.index))
+            if split.probe is None:
                 first = Probe([Batch(copy_batch(data, "cpu"))], transferred=True)
-                self._ranks.everywhere(lambda: bool(split.trace(first)))  # noqa: B023
+                self._ranks.everywhere(lambda: None if data is None else split.check(first))  # noqa: B023
 
     def offer(self, loop: str, index: int, data: Any) -> None:
         """Show the streams a batch of the Trainer's."""

@@ -37,12 +37,14 @@ class Memory:
         probes: By split, the probe's indices, or None for a stream's.
         folder: Where the run's files are.
         epoch_batches: The length of the last whole epoch.
+        waiting: The measurements that wait for a stream's probe; see `Backlog`.
         loss_sum: The training losses since the last measurement, and `loss_count` how many they are.
     """
 
     probes: dict[str, list[int] | None] = field(default_factory=dict)
     folder: str | None = None
     epoch_batches: int | None = None
+    waiting: list[list[Any]] = field(default_factory=list)
     loss_sum: Any = 0.0
     loss_count: int = 0
 

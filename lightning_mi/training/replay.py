@@ -77,13 +77,13 @@ class Replay(Runner):
             return getattr(self._module, self.way)(*(data, index, self._source.index)[: self._takes])
 
 
-def ways(trainer: Trainer, source: Source, forward: Callable[[Any, Any], Any] | None) -> list[Any]:
+def ways(trainer: Trainer, forward: Callable[[Any, Any], Any] | None) -> list[Any]:
     """The ways to run the module, to be tried in this order."""
     if forward is not None:
         return [forward]
     step = inspect.unwrap(trainer.lightning_module.validation_step)
     validates = getattr(step, "__func__", step) not in [kind.validation_step for kind in MODULES]
-    return ["validation_step"] * validates + ["training_step"] + ["forward"] * source.arrays
+    return ["validation_step"] * validates + ["training_step", "forward"]
 
 
 @contextmanager

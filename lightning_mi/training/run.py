@@ -1,13 +1,14 @@
 """One `fit`: measuring when asked, or as soon as the probes allow."""
 
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_mi.activations.randomness import kept_random
-from lightning_mi.activations.snapshot import Snapshot
 from lightning_mi.history import History
 from lightning_mi.snapshots import inherit_snapshots
+from lightning_mi.training.backlog import Backlog
 from lightning_mi.training.commentary import comment, introduce
 from lightning_mi.training.folder import make_room, run_folder
 from lightning_mi.training.measurement import measure_split
@@ -33,7 +34,7 @@ class Run:
         self._trainer, self._model, self._settings = trainer, trainer.lightning_module, settings
         self._history, self._memory = history, memory
         self._ranks, self._messages = Ranks(trainer), Messages(trainer.is_global_zero)
-        self._waiting: list[tuple[Moment, float | None, Snapshot]] = []
+        self._backlog = Backlog(self._model)
         self.updated = False
         with kept_random(self._model.device):
             memory.folder, earlier_folder = self._ranks.from_first(lambda: self._claim_folder(suffix))
@@ -41,6 +42,18 @@ class Run:
             self._outlets = Outlets(trainer, settings, history, self._messages, memory.folder)
             self.probes = Probes(trainer, settings, self._messages, memory.probes, earlier_folder, memory.folder)
         memory.probes = self.probes.state()
+        for entry in memory.waiting:
+            with self._messages.surviving("take up the measurements that were waiting for a stream's probe"):
+                self._backlog.add_stored(
+                    entry, self._ranks.from_first(partial(Backlog.read, str(earlier_folder), entry))
+                )
+
+    def before_checkpoint(self) -> None:
+        """Store what waits for a stream's probe, so that a run resumed from here has it too."""
+        if self._memory.folder is not None and self._ranks.rank == 0:
+            with self._messages.surviving("store the measurements that wait for a stream's probe"):
+                self._backlog.store(self._memory.folder)
+        self._memory.waiting = self._backlog.state()
 
     def measure(self, moment: Moment) -> None:
         """Measure the model as it is now. While a stream's probe is open, a copy of it waits."""
@@ -49,9 +62,8 @@ class Run:
         if self.probes.closed:
             self._measure(moment, loss)
             return
-        held = self._ranks.share(sum(snapshot.nbytes for _, _, snapshot in self._waiting))
-        if held < _WAITING_BYTES:
-            self._waiting.append((moment, loss, Snapshot(self._model)))
+        if self._ranks.share(self._backlog.nbytes) < _WAITING_BYTES:
+            self._backlog.add(moment, loss)
         else:
             self._messages.warn(
                 f"Measurements from step {moment.step} are skipped until the stream has been sampled, since "
@@ -67,15 +79,11 @@ class Run:
     def catch_up(self) -> None:
         """Measure the waiting models, if the probes have closed."""
         self._memory.probes = self.probes.state()
-        if not self._waiting or not self.probes.closed:
-            return
-        present, waiting, self._waiting = Snapshot(self._model), self._waiting, []
-        try:
-            for moment, loss, snapshot in waiting:
-                snapshot.restore()
-                self._measure(moment, loss)
-        finally:
-            present.restore()
+        if self._backlog and self.probes.closed:
+            self._memory.waiting = []
+            with self._backlog.revisiting() as moments:
+                for moment, loss in moments:
+                    self._measure(moment, loss)
 
     def finish(self) -> None:
         """Measure whatever still waits, and draw the final plane."""
@@ -98,9 +106,9 @@ class Run:
             measured = {split: one for split, one in measured.items() if one.num_samples}
             if not measured:
                 return
-            for split, one in measured.items():
-                history.describe(split.name, one.num_samples, one.label_entropy)
-            readings = {split.name: one.readings for split, one in measured.items()}
+            for one in measured.values():
+                history.describe(one.name, one.num_samples, one.label_entropy)
+            readings = {one.name: one.readings for one in measured.values()}
             history.record(self._memory.epochs_done(moment, self._trainer), moment.step, readings, loss)
             self._outlets.publish(measured, moment.logger_step, moment.epoch)
 

@@ -64,8 +64,14 @@ class Settings:
         }
 
     def check_continues(self, stored: dict[str, Any]) -> None:
-        """Bring a continued History's settings up to date. One name must not come to mean two estimators."""
+        """Bring a continued History's settings up to date. No series may come to mean something else."""
         now = self.as_json()
+        for key in "pool", "labels", "forward":
+            if stored[key] != now[key]:
+                raise ValueError(
+                    f"The run that is being continued had {key}={stored[key]!r}, and now it is {now[key]!r}. Keep "
+                    "it, or give the callback another prefix= to begin a new history."
+                )
         earlier = {estimator["name"]: estimator for estimator in stored["estimators"]}
         for estimator in now["estimators"]:
             before = earlier.setdefault(estimator["name"], estimator)
@@ -74,7 +80,8 @@ class Settings:
                     f"The run that is being continued measured {before}, and now it is {estimator}. Give the new "
                     "one another name=, or the callback another prefix= to begin a new history."
                 )
-        stored.update(now, estimators=list(earlier.values()))
+        # The probe is the earlier run's.
+        stored.update(now, seed=stored["seed"], num_samples=stored["num_samples"], estimators=list(earlier.values()))
 
 
 def _plain(value: Any) -> Any:

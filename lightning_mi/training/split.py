@@ -1,8 +1,7 @@
 """One split's way from its source to activations: the probe, the plan and the labels."""
 
+import copy
 import hashlib
-import itertools
-from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -27,7 +26,8 @@ class Split:
 
     Attributes:
         probe: None while a stream is still being sampled into `reservoir`.
-        plan: None until a step has been traced.
+        plan: None until a step has been traced. Then `runner` runs the module, and `refusals` says why no
+            earlier way did.
         labels: The probe's class codes or None, and `label_note` says from where or why; once observed.
     """
 
@@ -66,37 +66,43 @@ class Split:
             raise ValueError(f"Split {self.name!r} has fewer than 2 samples. Pass other data=.")
         return probe
 
-    def trace(self, probe: Probe) -> tuple[Replay, Plan]:
-        """The first way to run the module that yields layers, and what to read from it."""
+    def begin(self, probe: Probe, statistics: Statistics | None = None) -> Activations:
+        """Find the first way to run the module that yields layers, plan what to read, and read the labels."""
         settings, failures = self._settings, {}
         labels = settings.labels
         if labels is None and self.source.arrays:
             labels = 1 if len(probe.batches[0].data) > 1 else False
-        for way in ways(self._trainer, self.source, settings.forward):
-            others: Any = [probe.smaller] if probe.smaller else probe.batches[1:4]
+        traced = [*probe.batches[:1], *([probe.smaller] if probe.smaller else probe.batches[1:4])]
+        for way in ways(self._trainer, settings.forward):
             try:
                 runner = Replay(self._trainer, self.source, probe.transferred, way)
-                batches = itertools.chain(probe.batches[:1], others)
-                return runner, make_plan(runner, batches, settings.layers, settings.pool, labels)
+                plan = make_plan(runner, traced, settings.layers, settings.pool, labels)
+                found = observe(runner, plan, probe.batches, settings.seed, with_labels=True, statistics=statistics)
+                if not found.layers:
+                    raise ValueError("layer {!r} cannot be read. {}".format(*next(iter(found.problems.items()))))
             except Exception as error:
                 failures[way if isinstance(way, str) else "forward="] = error
-        causes = {f"{type(error).__name__}: {error}": way for way, error in reversed(failures.items())}
+            else:
+                self.runner, self.plan, self.refusals = runner, plan, _explain(failures)
+                count = len(next(iter(found.layers.values())))
+                self.labels, self.label_note = self._classes(plan, found.labels, count)
+                return found
+        # Calling the module itself was only a last guess.
+        failures.pop("forward", None)
         raise ValueError(
-            f"InformationPlaneCallback cannot measure split {self.name!r}. "
-            + " ".join(f"With {way}, {cause}" for cause, way in reversed(causes.items()))
-            + "\nIf the step itself is at fault, pass forward=lambda module, batch: ... to run the model."
+            f"InformationPlaneCallback cannot measure split {self.name!r}. {_explain(failures)}\n"
+            "If the step itself is at fault, pass forward=lambda module, batch: ... to run the model."
         ) from next(iter(failures.values()))
 
+    def check(self, probe: Probe) -> None:
+        """Raise what `begin` would raise on these batches, and keep nothing."""
+        copy.copy(self).begin(probe)
+
     def observe(self, probe: Probe, statistics: Statistics | None) -> Activations:
-        """The activations now. The first call also traces the step and reads the labels."""
+        """The activations now."""
         if self.plan is None:
-            self._runner, self.plan = self.trace(probe)
-        first, seed = not self.label_note, self._settings.seed
-        found = observe(self._runner, self.plan, probe.batches, seed, with_labels=first, statistics=statistics)
-        if first and found.layers:
-            count = len(next(iter(found.layers.values())))
-            self.labels, self.label_note = self._classes(self.plan, found.labels, count)
-        return found
+            return self.begin(probe, statistics)
+        return observe(self.runner, self.plan, probe.batches, self._settings.seed, statistics=statistics)
 
     def gradients(self, probe: Probe) -> dict[str, dict[tuple[str, str], Value]]:
         """Weight norms and gradient statistics by layer."""
@@ -123,3 +129,8 @@ class Split:
             codes,
             f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0",
         )
+
+
+def _explain(failures: dict[str, Exception]) -> str:
+    causes = {f"{type(error).__name__}: {error}": way for way, error in reversed(failures.items())}
+    return " ".join(f"With {way}, {cause}" for cause, way in reversed(causes.items()))

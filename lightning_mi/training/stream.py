@@ -40,7 +40,9 @@ class Reservoir:
 
     def batches(self, pooled: Iterable[list[tuple[float, int, Any]]]) -> list[Batch]:
         """The sample of all that was offered to the reservoirs whose `kept` are `pooled`."""
-        return [Batch(data) for _, _, data in self._least([entry for kept in pooled for entry in kept])]
+        entries = self._least([entry for kept in pooled for entry in kept])
+        # A last batch of one sample loses its axis in a model that calls `squeeze()`.
+        return [Batch(data) for _, _, data in [entry for entry in entries if entry[1] > 1] or entries]
 
     def _least(self, entries: list[tuple[float, int, Any]]) -> list[tuple[float, int, Any]]:
         entries.sort(key=lambda entry: entry[0])

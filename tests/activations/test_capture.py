@@ -70,6 +70,44 @@ def test_pooling_of_conv_maps(pool, by_hand):
     assert_close(capture(model, images, pool=pool), {"0": by_hand(model(images))})
 
 
+def test_a_map_as_wide_as_the_last_layer_keeps_its_axes():
+    class Dense(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.grow, self.gate = nn.Conv2d(1, 8, 3, padding=1), nn.Linear(9, 8)
+
+        def forward(self, x):
+            maps = torch.cat([x, self.grow(x)], dim=1)
+            return maps * self.gate(maps.mean((2, 3))).sum(1)[:, None, None, None]
+
+    model, images = nn.Sequential(Dense()), X[:6].view(6, 1, 8, 8)
+    assert_close(capture(model, images, "0"), {"0": models.grid(model(images))})
+
+
+def test_networks_side_by_side_are_opened():
+    class Distilling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student, self.teacher = models.SharedActivation(), models.SharedActivation()
+
+        def forward(self, x):
+            return self.student(x) - self.teacher(x)
+
+    expected = [net + layer for net in ("student", "teacher") for layer in (".a", ".act", ".act:2", "")]
+    assert list(capture(Distilling(), X[:9])) == expected
+
+
+def test_a_hugging_face_decoder_is_pooled_over_its_own_positions():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0)
+    model, labels = T5ForConditionalGeneration(config).eval(), TOKENS[9:18].where(REAL[9:18], -100)
+    inputs = {"input_ids": TOKENS[:9], "attention_mask": REAL[:9].long(), "labels": labels}
+    found = capture(model, inputs)
+    assert {"encoder.block.0", "decoder.block.1"} <= set(found)
+    torch.testing.assert_close(found["lm_head"], masked_mean(model(**inputs).logits, REAL[9:18]).detach())
+
+
 def test_other_layouts_of_maps():
     class Mixed(nn.Module):
         def __init__(self):

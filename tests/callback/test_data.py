@@ -25,6 +25,7 @@ class Augmented(D.Dataset):
 
     def __init__(self, rows):
         self.x, self.y, self.cache = X[rows], Y[rows], {}
+        self.visits = np.zeros(len(self.x))
         self.own = np.random.default_rng(0), torch.Generator().manual_seed(0), random.Random(0)
 
     def __len__(self):
@@ -32,7 +33,8 @@ class Augmented(D.Dataset):
 
     def __getitem__(self, index):
         noise = self.own[0].random() + torch.rand(1, generator=self.own[1]) + self.own[2].random()
-        noise += torch.rand(1) + np.random.rand() + random.random() + MODULE_LEVEL.random()
+        self.visits[index] += 1
+        noise += self.visits[index] + torch.rand(1) + np.random.rand() + random.random() + MODULE_LEVEL.random()
         return self.x[index] + (noise + self.cache.setdefault(index, noise)) / 100, self.y[index]
 
 
@@ -238,6 +240,11 @@ def test_the_seed_alone_chooses_the_probe(tmp_path):
     first, same, other = (run.callback.state_dict()["probes"]["val"].tolist() for run in probes)
     assert first == same != other
     assert len(set(first)) == 50
+
+
+def test_a_mistake_with_a_validation_stream_raises_before_the_first_update(tmp_path):
+    with pytest.raises(ValueError, match=r"batch\['lable'\]"):
+        fit(tmp_path, callback={"labels": "lable"}, data=streams)
 
 
 def test_one_validation_sample_falls_back_to_train(tmp_path):

@@ -1,10 +1,14 @@
 """Every kind of model: the curves are there and right, and training is untouched."""
 
+import dataclasses
+
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_mi import BinningEstimator, measure
 from tests.support import models
@@ -21,6 +25,8 @@ WITHOUT_NORMS = [
     models.Stateful,
     models.PaddedLSTM,
     models.PackedLSTM,
+    models.SortingLSTM,
+    models.UnsortingLSTM,
     models.CellLoop,
     models.Transformer,
     models.HuggingFace,
@@ -153,6 +159,58 @@ def test_a_step_that_starts_failing_does_not_end_the_run(tmp_path):
     with pytest.warns(UserWarning, match="not now"):
         run = fit_untouched(tmp_path, callback={"forward": forward}, max_epochs=3)
     assert run.steps == [0, 2, 4, 8, 10, 30]
+
+
+class Mixup(MLP):
+    validation_step = pl.LightningModule.validation_step
+
+    def loss(self, batch):
+        (x, y), order = batch, torch.randperm(len(batch[0]))
+        logits = self(0.6 * x + 0.4 * x[order])
+        return 0.6 * F.cross_entropy(logits, y) + 0.4 * F.cross_entropy(logits, y[order])
+
+
+class WithIterator(Mixup):
+    def build(self):
+        super().build()
+        self.unlabelled = iter(X[300:620].split(16))
+
+    def loss(self, batch):
+        return self(next(self.unlabelled).to(self.device)).mean() + F.cross_entropy(self(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("kind", [Mixup, WithIterator])
+def test_a_step_that_cannot_be_replayed_gives_way_to_forward(tmp_path, capsys, kind):
+    run = fit_untouched(tmp_path, kind, data=lambda model: loaders(model)[0])
+    assert_right(run.frame, run.model, TRAIN)
+    assert "run as module(batch[0])" in capsys.readouterr().out
+
+
+def test_a_validation_step_that_skips_batches_gives_way_to_training_step(tmp_path):
+    class Skipping(MLP):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                self(batch[0])
+
+    run = fit(tmp_path, Skipping)
+    assert_right(run.frame, run.model)
+
+
+def test_a_slotted_batch_and_a_model_that_squeezes(tmp_path):
+    @dataclasses.dataclass(slots=True)
+    class Pair:
+        x: torch.Tensor
+        y: torch.Tensor
+
+    class Squeezing(MLP):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch.x.squeeze()), batch.y.squeeze())
+
+    def data(model):
+        return DataLoader(model.dataset(slice(97)), 32, collate_fn=lambda rows: Pair(*default_collate(rows)))
+
+    run = fit(tmp_path, Squeezing, data=data)
+    assert_right(run.frame, run.model, slice(97))
 
 
 def test_arguments_override_every_guess(tmp_path, capsys):

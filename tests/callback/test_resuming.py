@@ -63,6 +63,14 @@ def test_resuming_in_the_same_folder_from_an_earlier_checkpoint_keeps_both(tmp_p
     assert History.load(tmp_path / "information_plane.1").to_frame().equals(whole.frame)
 
 
+def test_what_waits_for_a_stream_survives_a_resume(tmp_path):
+    early = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
+    whole = fit(tmp_path, Steady, data=streams, extra=lambda: [early], enable_checkpointing=True)
+    resumed = fit(tmp_path, Steady, data=streams, ckpt_path=tmp_path / "step=5.ckpt")
+    assert resumed.steps[:4] == [0, 2, 4, 8]
+    assert resumed.frame.query("step <= 4").value.equals(whole.frame.query("step <= 4").value)
+
+
 def test_a_lost_stream_probe_is_reported(tmp_path):
     fit(tmp_path, data=streams, max_epochs=1, **saving(tmp_path))
     shutil.rmtree(tmp_path / "information_plane")
@@ -84,10 +92,11 @@ def test_resuming_a_checkpoint_made_without_the_callback(tmp_path):
     assert run.frame[["epoch", "step"]].drop_duplicates().to_numpy().tolist() == [[1, 10], [2, 20]]
 
 
-def test_one_name_cannot_change_its_meaning_on_resume(tmp_path):
+@pytest.mark.parametrize("changed", [{"estimators": DBSCANEstimator(0.5)}, {"pool": "mean"}, {"labels": False}])
+def test_no_series_can_change_its_meaning_on_resume(tmp_path, changed):
     fit(tmp_path, max_epochs=1, **saving(tmp_path))
-    with pytest.raises(ValueError, match="another name="):
-        fit(tmp_path, callback={"estimators": DBSCANEstimator(0.5)}, ckpt_path=tmp_path / "epoch=0.ckpt")
+    with pytest.raises(ValueError, match="another prefix="):
+        fit(tmp_path, callback=changed, ckpt_path=tmp_path / "epoch=0.ckpt")
 
 
 def test_validating_a_checkpoint_does_not_rewind_the_history(tmp_path):

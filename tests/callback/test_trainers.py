@@ -210,6 +210,15 @@ def test_a_second_fit_goes_on_counting(tmp_path, data):
     assert_right(run.frame, run.model)
 
 
+def test_a_second_fit_on_other_data_gets_a_split_of_its_own(tmp_path):
+    run = fit(tmp_path)
+    run.trainer.fit_loop.max_epochs = 3
+    run.trainer.fit(run.model, loaders(run.model)[0], DataLoader(run.model.dataset(slice(300, 350)), 16))
+    splits = run.callback.history.meta["splits"]
+    assert {name: facts["num_samples"] for name, facts in splits.items()} == {"val": 120, "val_2": 50}
+    assert_right(run.frame, run.model, slice(300, 350))
+
+
 def test_a_reused_callback_begins_anew_with_a_new_trainer(tmp_path):
     run, model = fit(tmp_path), models.SharedActivation()
     earlier = run.callback.history

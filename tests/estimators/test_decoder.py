@@ -67,6 +67,17 @@ def test_gaussian_classes_are_within_reach_of_the_truth(width):
     assert truth - 0.12 < decode((t @ rotation.T).astype(np.float32), y) < truth
 
 
+@pytest.mark.parametrize("width", [64, 300])
+def test_classes_of_unequal_width_in_any_rotation(width):
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=1500)
+    t = rng.normal(size=(1500, 10)) * np.array([0.3, 1, 3])[y, None]
+    t[:3] *= 20
+    assert decode(t, y) > 1.3
+    rotation = np.linalg.qr(rng.normal(size=(width, 10)))[0]
+    assert decode((t @ rotation.T).astype(np.float32), y) == pytest.approx(decode(t, y), abs=0.01)
+
+
 def test_classes_that_no_line_separates():
     t = np.random.default_rng(0).normal(size=(1000, 2))
     assert decode(t + np.sign(t), (t > 0).sum(1) % 2) > 0.95
@@ -96,4 +107,4 @@ def test_scale_offset_and_class_names_play_no_part(digits):
 
 @pytest.mark.parametrize("y", [[0, 1], [0, 0, 1], [0, 1, 2, 3]])
 def test_too_few_samples_to_learn_from(y):
-    assert decode(np.arange(len(y)), y) == 0
+    assert measure(np.arange(len(y)), y, DecoderEstimator())["decoder"] == {"i_ty": 0, "saturated": 1}

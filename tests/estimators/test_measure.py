@@ -138,6 +138,7 @@ def test_kinds_of_input_agree():
 def test_continuous_targets_become_deciles():
     values = np.random.default_rng(0).exponential(size=200)
     assert label_codes(values, 200).tolist() == pd.qcut(values, 10, labels=False).tolist()
+    assert np.bincount(label_codes(np.minimum(np.arange(200) / 15, 1), 200)).tolist() == [15, 185]
     assert label_codes(np.arange(200.0) % 20, 200).max() == 19
 
 
@@ -147,6 +148,7 @@ def test_continuous_targets_become_deciles():
         (lambda: measure([[0, 1], [2, np.nan]]), "nan at sample 1, unit 1"),
         (lambda: measure(np.float32([0, np.inf])), "inf at sample 1"),
         (lambda: measure([0, 1e200]), "overflowing"),
+        (lambda: measure([0, 1e-200]), "Rescale"),
         (lambda: measure(np.zeros((0, 3))), "at least 2 samples"),
         (lambda: measure(np.zeros((1, 3))), "at least 2 samples"),
         (lambda: measure(np.zeros((5, 0))), "of 1 unit"),

@@ -257,6 +257,25 @@ class PackedLSTM(Base):
         return self.layers(TOKENS[rows].to(self.device), LENGTHS[rows].to(self.device))
 
 
+class SortingLSTM(PackedLSTM):
+    """Sorts its batch by length, as `enforce_sorted` asks, and gives the loss sorted labels."""
+
+    def loss(self, batch):
+        tokens, lengths, y = batch
+        lengths, order = lengths.sort(descending=True)
+        packed = pack_padded_sequence(self.embed(tokens)[order], lengths.cpu(), batch_first=True)
+        return F.cross_entropy(self.fc(self.lstm(packed)[1][0][0]), y[order])
+
+
+class UnsortingLSTM(PackedLSTM):
+    """Sorts its batch with NumPy, and puts it back before the head."""
+
+    def forward(self, tokens, lengths):
+        order = (-lengths.cpu().numpy()).argsort()
+        packed = pack_padded_sequence(self.embed(tokens[order]), lengths[order].cpu(), batch_first=True)
+        return self.fc(self.lstm(packed)[1][0][:, order.argsort()][0])
+
+
 class CellLoop(Base):
     def build(self):
         self.cell, self.fc = nn.GRUCell(8, 6), nn.Linear(6, 10)
