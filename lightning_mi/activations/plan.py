@@ -104,6 +104,8 @@ def _plan_from(sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, p
     samples = count_samples(Batch(before, batch.size), axis)
     taps = default_taps(trace, samples) if layers is None else named_taps(runner.model, trace, layers, samples)
     usable = [tap for tap in taps if tap.batch_axis is not None or callable(pool)]
+    if not usable and any(call.output and call.output.mixed for call in trace.calls):
+        raise ValueError("it blends its samples, as mixup does, so no activation belongs to one of them.")
     if not usable:
         raise ValueError(
             f"The step calls no {'module' if layers is None else 'chosen module'} whose output has a row for each "
