@@ -16,15 +16,15 @@ from lightning_mi.history import History
 from lightning_mi.history.loading import check_version
 from lightning_mi.history.saving import FORMAT_VERSION
 from lightning_mi.training.internals import logger_step
-from lightning_mi.training.mailbox import Mailbox
 from lightning_mi.training.monitors import Monitors
 from lightning_mi.training.packages import CALLBACKS
 from lightning_mi.training.progress import Memory, Moment
 from lightning_mi.training.ranks import check_strategy
+from lightning_mi.training.reporting.mailbox import Mailbox
 from lightning_mi.training.run import Run
+from lightning_mi.training.sampling.sources import by_split
 from lightning_mi.training.schedule import Schedule
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.sources import by_split
 
 
 class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]

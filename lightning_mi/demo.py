@@ -11,13 +11,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 from tqdm import tqdm
 
 from lightning_mi.callback import InformationPlaneCallback
 from lightning_mi.datasets import szt
 
-DEFAULT_EPOCHS = 2000
+DEFAULT_EPOCHS = 1500
 _WIDTHS = (12, 10, 7, 5, 4, 3, 2)
 # Five times the published rate, which brings compression within the demo's time.
 _RATE = 2e-3
@@ -29,7 +29,9 @@ def run_demo(epochs: int = DEFAULT_EPOCHS, logdir: str | Path = "lightning_logs"
     torch.manual_seed(0)
     inputs, labels = szt()
     train = torch.randperm(len(inputs))[: int(0.8 * len(inputs))]
-    loader = DataLoader(TensorDataset(inputs[train], labels[train]), batch_size=256, shuffle=True)
+    # Whole batches at once: row by row, loading would outlast the training.
+    batches = BatchSampler(RandomSampler(train), 256, drop_last=False)
+    loader = DataLoader(TensorDataset(inputs[train], labels[train]), batch_size=None, sampler=batches)
     logger = TensorBoardLogger(Path(logdir), name="", default_hp_metric=False)
     trainer = Trainer(
         max_epochs=epochs,
@@ -43,6 +45,7 @@ def run_demo(epochs: int = DEFAULT_EPOCHS, logdir: str | Path = "lightning_logs"
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec")
         trainer.fit(_Network(), loader)
     return Path(logger.log_dir)
 
@@ -63,7 +66,7 @@ class _Network(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), _RATE)
+        return torch.optim.Adam(self.parameters(), _RATE, fused=True)
 
 
 class _EpochBar(Callback):

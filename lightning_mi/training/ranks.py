@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
-from torch import distributed
+from torch import OutOfMemoryError, distributed
 
 T = TypeVar("T")
 
@@ -55,7 +55,8 @@ class Ranks:
             sent = pickle.dumps(outcome) if self.count > 1 else b""
         except Exception as error:
             outcome = error
-            sent = pickle.dumps(RuntimeError(f"{type(error).__name__} on rank {self.rank}: {error}"))
+            kind = OutOfMemoryError if isinstance(error, OutOfMemoryError) else RuntimeError
+            sent = pickle.dumps(kind(f"{type(error).__name__} on rank {self.rank}: {error}"))
         return [outcome if rank == self.rank else pickle.loads(got) for rank, got in enumerate(self.gather(sent))]
 
     def everywhere(self, work: Callable[[], T]) -> list[T]:

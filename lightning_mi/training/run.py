@@ -4,19 +4,20 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import OutOfMemoryError
 
 from lightning_mi.activations.randomness import kept_random
 from lightning_mi.history import History
 from lightning_mi.snapshots import inherit_snapshots
-from lightning_mi.training.backlog import Backlog
-from lightning_mi.training.commentary import comment, introduce
-from lightning_mi.training.folder import make_room, run_folder
-from lightning_mi.training.measurement import measure_split
+from lightning_mi.training.measuring.backlog import Backlog
+from lightning_mi.training.measuring.measurement import measure_split
+from lightning_mi.training.measuring.probes import Probes
 from lightning_mi.training.messages import Messages
-from lightning_mi.training.outlets import Outlets
-from lightning_mi.training.probes import Probes
 from lightning_mi.training.progress import Memory, Moment
 from lightning_mi.training.ranks import Ranks
+from lightning_mi.training.reporting.commentary import comment, introduce
+from lightning_mi.training.reporting.folder import make_room, run_folder
+from lightning_mi.training.reporting.outlets import Outlets
 from lightning_mi.training.settings import Settings
 
 # Host memory for models that wait for a stream's probe. The first of them is always kept.
@@ -99,8 +100,10 @@ class Run:
                 split: measure_split(split, self._model, settings, history, self._ranks) for split in self.probes.splits
             }
             for split, measurement in measured.items():
-                if measurement.failures and not self.updated:
-                    raise measurement.failures[0]
+                # A device that is short of memory is no mistake of the user's, and may have more next time.
+                mistakes = [failure for failure in measurement.failures if not isinstance(failure, OutOfMemoryError)]
+                if mistakes and not self.updated:
+                    raise mistakes[0]
                 introduce(self._messages, self._trainer, settings, split, measurement)
                 comment(self._messages, split, measurement, moment.step)
             measured = {split: one for split, one in measured.items() if one.num_samples}

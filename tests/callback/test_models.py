@@ -161,6 +161,16 @@ def test_a_step_that_starts_failing_does_not_end_the_run(tmp_path):
     assert run.steps == [0, 2, 4, 8, 10, 30]
 
 
+def test_running_out_of_memory_does_not_end_the_run_even_at_its_start(tmp_path):
+    def forward(module, batch):
+        if module.global_step == 0:
+            raise torch.OutOfMemoryError("no room")
+        return module(batch[0])
+
+    with pytest.warns(UserWarning, match="no room"):
+        assert fit_untouched(tmp_path, callback={"forward": forward}).steps == [2, 4, 8, 10, 20]
+
+
 class Mixup(MLP):
     validation_step = pl.LightningModule.validation_step
 

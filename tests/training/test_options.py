@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_mi import figures
-from lightning_mi.training import outlets
+from lightning_mi.training.reporting import outlets
 from tests.callback.test_resuming import Steady
 from tests.support import models
 from tests.support.models import X, Y

@@ -9,7 +9,7 @@ from lightning_mi.activations.batches import Batch
 from lightning_mi.activations.modules import named_modules
 from lightning_mi.activations.sandbox import Sandbox
 from lightning_mi.history import Value
-from lightning_mi.training.replay import Backward, Replay
+from lightning_mi.training.measuring.replay import Backward, Replay
 
 
 def gradient_values(runner: Replay, batches: Sequence[Batch], seed: int) -> dict[str, dict[tuple[str, str], Value]]:

@@ -6,13 +6,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_mi.activations.batches import Batch, copy_batch
+from lightning_mi.training.measuring.split import Split
 from lightning_mi.training.messages import Messages
-from lightning_mi.training.probe import Probe
 from lightning_mi.training.ranks import Ranks
+from lightning_mi.training.sampling.probe import Probe
+from lightning_mi.training.sampling.sources import find_sources
+from lightning_mi.training.sampling.stream import load_batches, save_batches
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.sources import find_sources
-from lightning_mi.training.split import Split
-from lightning_mi.training.stream import load_batches, save_batches
 
 # A training stream whose length is known is sampled for at least this many batches.
 _KNOWN_SPAN = 1000

@@ -13,7 +13,7 @@ from lightning_mi.activations.plan import Runner
 from lightning_mi.activations.sandbox import Leave
 from lightning_mi.training import internals
 from lightning_mi.training.packages import MODULES
-from lightning_mi.training.sources import Source
+from lightning_mi.training.sampling.sources import Source
 
 _MISSING = object()
 

@@ -8,13 +8,13 @@ from lightning.pytorch import Trainer
 from lightning_mi.history import History
 from lightning_mi.history.saving import FolderWriter
 from lightning_mi.snapshots import save_snapshot
-from lightning_mi.training import scalars
-from lightning_mi.training.dashboard import Dashboard
-from lightning_mi.training.measurement import Measurement
+from lightning_mi.training.measuring.measurement import Measurement
+from lightning_mi.training.measuring.split import Split
 from lightning_mi.training.messages import Messages
 from lightning_mi.training.packages import TENSORBOARD_LOGGERS
+from lightning_mi.training.reporting import scalars
+from lightning_mi.training.reporting.dashboard import Dashboard
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.split import Split
 
 
 class Outlets:

@@ -2,9 +2,11 @@
 
 import copy
 import hashlib
+from contextlib import suppress
 
 import numpy as np
 from lightning.pytorch import Trainer
+from torch import OutOfMemoryError
 
 from lightning_mi.activations.batches import count_samples
 from lightning_mi.activations.norms import Statistics
@@ -13,12 +15,12 @@ from lightning_mi.activations.plan import Plan, make_plan
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.estimators.labels import label_codes
 from lightning_mi.history import Value
-from lightning_mi.training.gradients import gradient_values
-from lightning_mi.training.probe import Probe, draw_probe
-from lightning_mi.training.replay import Replay, ways
+from lightning_mi.training.measuring.gradients import gradient_values
+from lightning_mi.training.measuring.replay import Replay, ways
+from lightning_mi.training.sampling.probe import Probe, draw_probe
+from lightning_mi.training.sampling.sources import Source
+from lightning_mi.training.sampling.stream import Reservoir
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.sources import Source
-from lightning_mi.training.stream import Reservoir
 
 
 class Split:
@@ -80,6 +82,8 @@ class Split:
                 found = observe(runner, plan, probe.batches, settings.seed, with_labels=True, statistics=statistics)
                 if not found.layers:
                     raise ValueError("layer {!r} cannot be read. {}".format(*next(iter(found.problems.items()))))
+            except OutOfMemoryError:
+                raise
             except Exception as error:
                 failures[way if isinstance(way, str) else "forward="] = error
             else:
@@ -96,7 +100,8 @@ class Split:
 
     def check(self, probe: Probe) -> None:
         """Raise what `begin` would raise on these batches, and keep nothing."""
-        copy.copy(self).begin(probe)
+        with suppress(OutOfMemoryError):
+            copy.copy(self).begin(probe)
 
     def observe(self, probe: Probe, statistics: Statistics | None) -> Activations:
         """The activations now."""

@@ -5,10 +5,10 @@ import math
 from lightning.pytorch import Trainer
 from tqdm import tqdm
 
-from lightning_mi.training.measurement import Measurement
+from lightning_mi.training.measuring.measurement import Measurement
+from lightning_mi.training.measuring.split import Split
 from lightning_mi.training.messages import Messages
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.split import Split
 
 _AVERAGERS = {"WeightAveraging", "StochasticWeightAveraging"}
 

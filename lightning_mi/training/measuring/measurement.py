@@ -10,9 +10,9 @@ from lightning_mi.activations.norms import read_statistics
 from lightning_mi.activations.observing import Activations
 from lightning_mi.discrete.counting import code_entropy
 from lightning_mi.history import History, LayerReading
+from lightning_mi.training.measuring.split import Split
 from lightning_mi.training.ranks import Ranks
 from lightning_mi.training.settings import Settings
-from lightning_mi.training.split import Split
 
 
 @dataclass

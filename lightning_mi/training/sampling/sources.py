@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.estimators.labels import label_codes
 from lightning_mi.training.internals import request_val_loaders
-from lightning_mi.training.probe import is_shuffled, sampled_indices
+from lightning_mi.training.sampling.probe import is_shuffled, sampled_indices
 
 _BATCH_SIZE = 256
 

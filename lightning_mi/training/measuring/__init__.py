@@ -1,0 +1,1 @@
+"""From probes to readings: replaying the module's step, on every rank."""

@@ -1,0 +1,1 @@
+"""From the History to loggers, files and the user."""

@@ -1,0 +1,1 @@
+"""From the user's loaders to a fixed sample of batches."""
