@@ -175,9 +175,7 @@ def _in_percent(panel: Axes, title: str) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs/pixels"), metavar="DIR", help="for figures and tables"
-    )
+    parser.add_argument("--out", type=Path, default=Path("runs/pixels"), metavar="DIR", help="for figures and tables")
     parser.add_argument("--mnist", metavar="FOLDER", help="MNIST's idx files; downloaded if missing")
     parser.add_argument("--quick", action="store_true", help="use scikit-learn's 8×8 digits instead")
     parser.add_argument("--validate", action="store_true", help="also cross-validate the patch settings")

@@ -39,8 +39,7 @@ def begin(out: Path, settings: Any) -> None:
         out.mkdir(parents=True, exist_ok=True)
         write_json(file, wanted)
     # Lightning would repeat its advice on devices and workers for every run.
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        logging.getLogger(package).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore", PossibleUserWarning)
 
 

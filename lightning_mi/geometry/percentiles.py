@@ -16,7 +16,7 @@ from lightning_mi.geometry.distances import Distances
 _BIN_BITS = 14
 _INFINITY_BITS = 0x7F800000
 _GUESS_ROWS = 160
-_GUESS_MARGIN = 2.0
+_GUESS_MARGIN = 3.0
 
 
 class Percentile(NamedTuple):
@@ -150,12 +150,12 @@ def _tally_strip(
     sums: np.ndarray,
 ) -> None:
     inside = np.empty(strip.shape[1] + 1, np.uint32)
-    floor, span = np.int32(low), np.uint32(high - low)
+    floor, span, singles = np.int32(low), np.uint32(high - low), weights.astype(np.float32)
     for i in range(len(strip)):
-        row, others = np.ascontiguousarray(strip[i, i + 1 :]), weights[i + 1 :]
-        bits, count, total = row.view(np.int32), 0.0, 0.0
+        row, others = np.ascontiguousarray(strip[i, i + 1 :]), singles[i + 1 :]
+        bits, count, total = row.view(np.int32), np.float32(0), np.float32(0)
         for j in range(len(row)):
-            weight = others[j] * (bits[j] < floor)
+            weight = others[j] if bits[j] < floor else np.float32(0)
             count, total = count + weight, total + weight * row[j]
         counts[0] += weights[i] * count
         sums[0] += weights[i] * total

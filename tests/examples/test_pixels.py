@@ -27,9 +27,7 @@ def test_accuracy_falls_while_information_rises(out):
     assert curve.accuracy_fallback.iloc[-1] > curve.accuracy_paper.max()
 
 
-@pytest.mark.parametrize(
-    ("unseen", "column"), [("wrong", "accuracy_paper"), ("fallback", "accuracy_fallback")]
-)
+@pytest.mark.parametrize(("unseen", "column"), [("wrong", "accuracy_paper"), ("fallback", "accuracy_fallback")])
 def test_the_curves_are_what_a_pipeline_scores(out, unseen, column):
     train, test = ((images.reshape(-1, 64), labels) for images, labels in pixels.load(None, quick=True))
     model = make_pipeline(FeatureSelector(12, by="joint"), LookupClassifier(unseen=unseen)).fit(*train)

@@ -1,0 +1,37 @@
+site_name: lightning_mi
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            filters: ["!^_", "!^on_"]
+nav:
+  - Quick start: index.md
+  - reading.md
+  - callback.md
+  - supported.md
+  - choosing.md
+  - estimators.md
+  - figures.md
+  - analysis.md
+  - discrete.md
+  - pixels.md
+  - results.md
+  - performance.md
+  - formats.md
+  - api.md
+  - architecture.md
