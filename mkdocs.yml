@@ -9,14 +9,17 @@ markdown_extensions:
 validation:
   omitted_files: warn
   anchors: warn
+exclude_docs: doctests.py
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/doctests.py]
             show_root_heading: true
             show_source: false
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             merge_init_into_class: true
             filters: ["!^_", "!^on_"]
 nav:
