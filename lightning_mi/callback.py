@@ -117,14 +117,12 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue a run. Validating or testing an earlier checkpoint does not rewind the History."""
+        """Continue a run. Evaluating an earlier checkpoint, or a tuner's round trip inside a fit, rewinds nothing."""
         state = dict(state_dict)
         check_version(state.pop("format_version"), "The checkpoint's information plane")
-        if not (self._evaluating and len(self.history)):
-            self._history, self._memory = (
-                History.from_state_dict(state.pop("history")),
-                Memory.from_state(state),
-            )
+        if not hasattr(self, "_run") and not (self._evaluating and len(self.history)):
+            self._history = History.from_state_dict(state.pop("history"))
+            self._memory = Memory.from_state(state)
             self._resumed = not self._evaluating
 
     def __getstate__(self) -> dict[str, Any]:

@@ -198,6 +198,15 @@ def test_the_tuner_leaves_no_measurements(tmp_path):
     assert_right(run.frame, model)
 
 
+def test_state_loaded_in_the_middle_of_a_fit_does_not_detach_the_history(tmp_path):
+    class RoundTrip(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            (ours,) = (one for one in trainer.callbacks if isinstance(one, InformationPlaneCallback))
+            ours.load_state_dict(ours.state_dict())
+
+    assert fit(tmp_path, extra=lambda: [RoundTrip()]).steps[-2:] == [10, 20]
+
+
 @pytest.mark.parametrize("data", [loaders, streams])
 def test_a_second_fit_goes_on_counting(tmp_path, data):
     run = fit(tmp_path, data=data)
