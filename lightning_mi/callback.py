@@ -110,11 +110,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         """The History, with its radii, and the probe's indices: built-in types and tensors only."""
         if hasattr(self, "_run"):
             self._run.before_checkpoint()
-        return {
-            "format_version": FORMAT_VERSION,
-            "history": self.history.state_dict(),
-            **self._memory.state(),
-        }
+        return {"format_version": FORMAT_VERSION, "history": self.history.state_dict(), **self._memory.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a run. Evaluating an earlier checkpoint, or a tuner's round trip inside a fit, rewinds nothing."""

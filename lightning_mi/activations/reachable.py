@@ -20,15 +20,7 @@ CONTAINERS = (dict, list, set, deque)
 _PLAIN = {int, float, bool, str, bytes, type(None)}
 _FOLLOWED = (torch.nn.Module, Dataset, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 # The frameworks' other objects (trainers, loggers, sharding state) keep their own books.
-_FRAMEWORKS = {
-    "torch",
-    "numpy",
-    "pandas",
-    "lightning",
-    "pytorch_lightning",
-    "lightning_fabric",
-    "lightning_mi",
-}
+_FRAMEWORKS = {"torch", "numpy", "pandas", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_mi"}
 _FOREIGN = _FRAMEWORKS | (sys.stdlib_module_names - {"__main__", "types", "argparse", "collections"})
 _THREADED = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 # Anything longer is data, not state: it is restored as a container, and its items are not looked into.

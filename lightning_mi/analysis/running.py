@@ -71,14 +71,7 @@ def analyze(
     live, stored = _open(source, labels, layers, splits, first_axis)
     settings = live.history.meta["settings"] if live else {}
     own = live.estimators if live and "estimators" in settings else default_estimators()
-    options = {
-        "eps": eps,
-        "eps_factor": eps_factor,
-        "width": width,
-        "bins": bins,
-        "range": range,
-        "sigma": sigma,
-    }
+    options = {"eps": eps, "eps_factor": eps_factor, "width": width, "bins": bins, "range": range, "sigma": sigma}
     chosen = with_settings(own if estimators is None else by_name(listed(estimators), own), options)
     copied = live.foreign if live and estimators is None else []
     if copied:
@@ -166,11 +159,7 @@ class _Measurer:
 
 
 def _open(
-    source: files.Folder | Iterable[files.Folder],
-    labels: Any,
-    layers: Names,
-    splits: Names,
-    first_axis: str | None,
+    source: files.Folder | Iterable[files.Folder], labels: Any, layers: Names, splits: Names, first_axis: str | None
 ) -> tuple[LiveRun | None, list[Stored]]:
     given = listed(source)
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):

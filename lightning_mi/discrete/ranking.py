@@ -59,11 +59,7 @@ def evidence_order(codes: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _best_split(
-    codes: np.ndarray,
-    labels: np.ndarray,
-    groups: np.ndarray,
-    costs: tuple[np.ndarray, np.ndarray],
-    free: np.ndarray,
+    codes: np.ndarray, labels: np.ndarray, groups: np.ndarray, costs: tuple[np.ndarray, np.ndarray], free: np.ndarray
 ) -> int | None:
     unsplit = split_scores(np.zeros_like(codes[:1]), labels, groups, costs)[0]
     gains = np.where(free, unsplit - split_scores(codes, labels, groups, costs)[0], 0.0)

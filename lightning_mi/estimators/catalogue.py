@@ -18,13 +18,7 @@ from lightning_mi.estimators.sweep import DBSCANSweepEstimator
 _DEFAULT = (DBSCANEstimator, DBSCANSweepEstimator, BinningEstimator, KernelEstimator, DecoderEstimator)
 _BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (
-        *_DEFAULT,
-        ConditionalEstimator,
-        DBSCANLocalEstimator,
-        MatrixEntropyEstimator,
-        NoisyChannelEstimator,
-    )
+    for kind in (*_DEFAULT, ConditionalEstimator, DBSCANLocalEstimator, MatrixEntropyEstimator, NoisyChannelEstimator)
 }
 # The History files a layer's scale, weights and gradients under these.
 _RESERVED = ("layer", "weights", "gradient")

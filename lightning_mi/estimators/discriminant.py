@@ -53,10 +53,7 @@ def quadratic_chances(coordinates: np.ndarray, labels: np.ndarray) -> np.ndarray
     by_class = (x - means[y])[y.argsort(stable=True)].split(sizes.long().tolist())
     factors = torch.linalg.cholesky(torch.stack([part.T @ part for part in by_class]) + torch.eye(width).to(x))
     whitening = torch.linalg.inv(factors)
-    shifts, log_volumes = (
-        whitening @ means[..., None],
-        factors.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True),
-    )
+    shifts, log_volumes = (whitening @ means[..., None], factors.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True))
 
     def density(squares: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
         return (count.log() * width - squares * count) / 2

@@ -25,10 +25,7 @@ class Suite:
     """Estimators, and how many subsamples and label shuffles go with each estimate."""
 
     def __init__(
-        self,
-        estimators: Estimator | Iterable[Estimator] | None = None,
-        subsamples: int = 0,
-        shuffles: int = 0,
+        self, estimators: Estimator | Iterable[Estimator] | None = None, subsamples: int = 0, shuffles: int = 0
     ) -> None:
         self.estimators = catalogue.resolve(estimators)
         self.subsamples = whole("subsamples", subsamples, 2) if subsamples else 0

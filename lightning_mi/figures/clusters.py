@@ -88,13 +88,7 @@ def _draw(
     plain_log_ticks(ax.yaxis)
     image = np.array(list(columns.values())).T
     ax.pcolormesh(
-        scale.norm.inverse(sides),
-        edges,
-        image,
-        vmin=0,
-        vmax=math.log2(count),
-        cmap=colours.cmap,
-        rasterized=True,
+        scale.norm.inverse(sides), edges, image, vmin=0, vmax=math.log2(count), cmap=colours.cmap, rasterized=True
     )
     ax.set_ylim(edges[0], edges[-1])
     for number, radius in enumerate(chosen):

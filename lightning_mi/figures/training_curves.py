@@ -53,11 +53,7 @@ def curves(
 
 
 def draw_curves(
-    tracks: Sequence[Track],
-    notes: Sequence[str],
-    chosen: Sequence[Series | None],
-    layers: Names,
-    ax: GivenAxes,
+    tracks: Sequence[Track], notes: Sequence[str], chosen: Sequence[Series | None], layers: Names, ax: GivenAxes
 ) -> Figure:
     """Draw series, where None stands for the loss."""
     every = select("layer", None, (name for t in tracks for s in chosen if s for name in t.layers(s)))

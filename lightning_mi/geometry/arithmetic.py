@@ -23,11 +23,7 @@ def strict_arithmetic() -> Iterator[None]:
     enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with (
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            _blas().limit(limits=torch.get_num_threads()),
-        ):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _blas().limit(limits=torch.get_num_threads()):
             yield
     finally:
         torch.backends.mkldnn.enabled = enabled

@@ -102,11 +102,7 @@ def _guess(distances: Distances, weights: np.ndarray, percent: float) -> tuple[i
 
 
 def _select(
-    distances: Distances,
-    weights: np.ndarray,
-    ranks: tuple[int, ...],
-    window: tuple[int, int],
-    coarseness: int,
+    distances: Distances, weights: np.ndarray, ranks: tuple[int, ...], window: tuple[int, int], coarseness: int
 ) -> tuple[list[float], float]:
     """The square at the first of `ranks`, those at the others if they come free, and the sum up to the first."""
     low, high = window
@@ -141,13 +137,7 @@ def _tally(distances: Distances, weights: np.ndarray, low: int, high: int, shift
 
 @njit(cache=True, fastmath={"reassoc", "contract"})
 def _tally_strip(
-    strip: np.ndarray,
-    weights: np.ndarray,
-    low: int,
-    high: int,
-    shift: int,
-    counts: np.ndarray,
-    sums: np.ndarray,
+    strip: np.ndarray, weights: np.ndarray, low: int, high: int, shift: int, counts: np.ndarray, sums: np.ndarray
 ) -> None:
     inside = np.empty(strip.shape[1] + 1, np.uint32)
     floor, span, singles = np.int32(low), np.uint32(high - low), weights.astype(np.float32)
@@ -171,13 +161,7 @@ def _tally_strip(
 
 
 def _tally_strip_in_torch(
-    strip: torch.Tensor,
-    weights: np.ndarray,
-    low: int,
-    high: int,
-    shift: int,
-    counts: np.ndarray,
-    sums: np.ndarray,
+    strip: torch.Tensor, weights: np.ndarray, low: int, high: int, shift: int, counts: np.ndarray, sums: np.ndarray
 ) -> None:
     on_device, bits = torch.from_numpy(weights).to(strip.device), strip.view(torch.int32)
     pairs = torch.outer(on_device[: len(strip)], on_device).triu_(1)

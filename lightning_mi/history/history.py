@@ -83,11 +83,7 @@ class History:
         return self.meta["splits"][split]["layers"].get(layer, {}).get("calibrations", {})
 
     def record(
-        self,
-        epoch: float,
-        step: int,
-        readings: Mapping[str, Mapping[str, LayerReading]],
-        loss: float | None = None,
+        self, epoch: float, step: int, readings: Mapping[str, Mapping[str, LayerReading]], loss: float | None = None
     ) -> None:
         """Append a measurement: `readings[split][layer]`, for splits that have been described."""
         values, radii = {}, {}

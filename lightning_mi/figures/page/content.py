@@ -10,15 +10,7 @@ from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.findings import findings
 from lightning_mi.figures.series import ABOUT_INPUT, Series, plane_axes
 from lightning_mi.figures.style import EPOCH_COLOURS, colours
-from lightning_mi.figures.tracks import (
-    Curve,
-    Track,
-    cohort_name,
-    cohort_notes,
-    cohorts_of,
-    ending_notes,
-    size_notes,
-)
+from lightning_mi.figures.tracks import Curve, Track, cohort_name, cohort_notes, cohorts_of, ending_notes, size_notes
 from lightning_mi.history import History
 
 

@@ -130,10 +130,7 @@ class Split:
         classes = int(codes.max()) + 1
         if labels.dtype.kind == "f" and labels.size == count and len(np.unique(labels)) > classes:
             return codes, f"{where}, in deciles"
-        return (
-            codes,
-            f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0",
-        )
+        return (codes, f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0")
 
 
 def _explain(failures: dict[str, Exception]) -> str:
