@@ -17,7 +17,7 @@ from tqdm import tqdm
 from lightning_mi.callback import InformationPlaneCallback
 from lightning_mi.datasets import szt
 
-DEFAULT_EPOCHS = 1500
+DEFAULT_EPOCHS = 1200
 _WIDTHS = (12, 10, 7, 5, 4, 3, 2)
 # Five times the published rate, which brings compression within the demo's time.
 _RATE = 2e-3
@@ -26,6 +26,8 @@ _RATE = 2e-3
 def run_demo(epochs: int = DEFAULT_EPOCHS, logdir: str | Path = "lightning_logs", **options: Any) -> Path:
     """Train with a progress bar, and return the run's log folder. `options` go to the callback."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    # The network is too small to share out, and idle threads would spin on a busy machine.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     inputs, labels = szt()
     train = torch.randperm(len(inputs))[: int(0.8 * len(inputs))]
