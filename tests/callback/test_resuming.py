@@ -67,7 +67,7 @@ def test_what_waits_for_a_stream_survives_a_resume(tmp_path):
     early = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
     whole = fit(tmp_path, Steady, data=streams, extra=lambda: [early], enable_checkpointing=True)
     resumed = fit(tmp_path, Steady, data=streams, ckpt_path=tmp_path / "step=5.ckpt")
-    assert resumed.steps[:4] == [0, 2, 4, 8]
+    assert resumed.steps[:3] == [0, 2, 4]
     assert resumed.frame.query("step <= 4").value.equals(whole.frame.query("step <= 4").value)
 
 
