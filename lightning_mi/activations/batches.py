@@ -1,7 +1,7 @@
 """Looking inside batches and module outputs of any shape."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +53,19 @@ def first_tensor(value: Any) -> Any:
 
 def copy_batch(data: Any, device: torch.device | str | None = None) -> Any:
     """A copy that shares nothing, because steps change batches in place. A view's base is not copied."""
-    return _replace_tensors(data, lambda tensor: tensor.detach().to(device or tensor.device, copy=True))
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to(device or tensor.device, copy=True)
+
+    memo: dict[int, Any] = {}
+    for _, item in walk(data):
+        if isinstance(item, torch.Tensor):
+            memo[id(item)] = convert(item)
+        elif isinstance(item, PackedSequence):
+            # Its batch_sizes must stay on the host.
+            moved = [None if part is None else convert(part) for part in (item.data, *item[2:])]
+            memo[id(item)] = PackedSequence(moved[0], item.batch_sizes, *moved[1:])  # type: ignore[arg-type]
+    return copy.deepcopy(data, memo)
 
 
 def count_samples(batch: Batch, axis: int = 0) -> int:
@@ -76,15 +88,3 @@ def count_samples(batch: Batch, axis: int = 0) -> int:
 
 def _has_axes(item: Any) -> bool:
     return isinstance(item, PackedSequence) or (isinstance(item, torch.Tensor) and item.dim() > 0)
-
-
-def _replace_tensors(data: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    memo: dict[int, Any] = {}
-    for _, item in walk(data):
-        if isinstance(item, torch.Tensor):
-            memo[id(item)] = convert(item)
-        elif isinstance(item, PackedSequence):
-            # Its batch_sizes must stay on the host.
-            moved = [None if part is None else convert(part) for part in (item.data, *item[2:])]
-            memo[id(item)] = PackedSequence(moved[0], item.batch_sizes, *moved[1:])  # type: ignore[arg-type]
-    return copy.deepcopy(data, memo)

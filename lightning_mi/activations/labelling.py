@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from lightning_mi.activations.batches import Path, follow, tensors, walk
 from lightning_mi.activations.lineage import MODEL
 from lightning_mi.activations.trace import Trace
+from lightning_mi.labels import is_one_hot, on_host
 
 Labels = bool | int | str | Callable[[Any], Any] | None
 
@@ -52,7 +54,7 @@ def find_labels(labels: Labels, trace: Trace, data: Any, samples: int) -> LabelS
         path, *others = target.origins
         # Read from the batch where possible, so that later passes can stop short of the loss.
         if not others and target.unchanged and is_per_sample(found[path], samples):
-            return LabelSource(f"{_spell(path)}, {role}", _Follow(path), ignored=target.ignored)
+            return LabelSource(f"{_spell(path)}, {role}", partial(follow, path=path), ignored=target.ignored)
         return LabelSource(role, loss=number, ignored=target.ignored)
 
     keyed = {path: item for path, item in walk(data) if path and path[-1] in _KEYS}
@@ -62,16 +64,13 @@ def find_labels(labels: Labels, trace: Trace, data: Any, samples: int) -> LabelS
         spare.append((1,))
     for path in spare:
         if is_per_sample(follow(data, path), samples):
-            return LabelSource(_spell(path), _Follow(path))
+            return LabelSource(_spell(path), partial(follow, path=path))
     return LabelSource("neither the loss nor the batch has one clear label a sample")
 
 
 def as_array(labels: Any) -> np.ndarray:
     """One batch's labels as a copy on the host."""
-    if isinstance(labels, torch.Tensor):
-        labels = labels.detach().cpu()
-        labels = labels.double() if labels.is_floating_point() else labels
-    return np.atleast_1d(np.asarray(labels)).copy()
+    return np.atleast_1d(on_host(labels)).copy()
 
 
 def is_per_sample(labels: Any, samples: int) -> bool:
@@ -80,20 +79,12 @@ def is_per_sample(labels: Any, samples: int) -> bool:
         return len(labels) == samples and all(isinstance(label, str | int | float) for label in labels)
     if not isinstance(labels, torch.Tensor | np.ndarray) or tuple(labels.shape[:1]) != (samples,):
         return False
-    rows = as_array(labels).reshape(samples, -1)
-    return rows.shape[1] == 1 or bool(((rows == 1).sum(1) == 1).all() and ((rows == 0) | (rows == 1)).all())
-
-
-@dataclass(frozen=True)
-class _Follow:
-    path: Path
-
-    def __call__(self, data: Any) -> Any:
-        return follow(data, self.path)
+    rows = on_host(labels).reshape(samples, -1)
+    return rows.shape[1] == 1 or is_one_hot(rows)
 
 
 def _named(labels: Any, data: Any, samples: int) -> LabelSource:
-    read = labels if callable(labels) else _Follow((labels,))
+    read = labels if callable(labels) else partial(follow, path=(labels,))
     description = "the labels= function" if callable(labels) else _spell((labels,))
     try:
         values = read(data)

@@ -11,10 +11,10 @@ import numpy as np
 
 from lightning_mi.analysis.array_files import SUFFIXES, StoredArray, list_arrays
 from lightning_mi.analysis.source import Stored
-from lightning_mi.estimators.labels import label_codes
 from lightning_mi.estimators.layer import MAX_SAMPLES
 from lightning_mi.history.finding import natural_order
 from lightning_mi.history.selecting import Names, select
+from lightning_mi.labels import label_codes
 from lightning_mi.snapshots import Activations
 
 SPLIT = "data"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_mi.estimators.labels import label_codes
 from lightning_mi.geometry import Geometry
+from lightning_mi.labels import label_codes
 
 MAX_SAMPLES = 200_000
 _LARGEST = 1e150

@@ -13,8 +13,8 @@ from lightning_mi.activations.norms import Statistics
 from lightning_mi.activations.observing import Activations, observe
 from lightning_mi.activations.plan import Plan, make_plan
 from lightning_mi.activations.sandbox import untouched
-from lightning_mi.estimators.labels import label_codes
 from lightning_mi.history import Value
+from lightning_mi.labels import label_codes
 from lightning_mi.training.measuring.gradients import gradient_values
 from lightning_mi.training.measuring.replay import Replay, ways
 from lightning_mi.training.sampling.probe import Probe, draw_probe

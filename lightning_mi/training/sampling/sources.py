@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_mi.activations.sandbox import untouched
-from lightning_mi.estimators.labels import label_codes
+from lightning_mi.labels import label_codes
 from lightning_mi.training.internals import request_val_loaders
 from lightning_mi.training.sampling.probe import is_shuffled, sampled_indices
 

@@ -18,10 +18,7 @@ def label_codes(labels: Any, count: int) -> np.ndarray:
     >>> np.bincount(label_codes(np.linspace(0, 1, 50), 50)).tolist()
     [5, 5, 5, 5, 5, 5, 5, 5, 5, 5]
     """
-    if isinstance(labels, torch.Tensor):
-        labels = labels.detach().cpu()
-        labels = labels.double() if labels.is_floating_point() else labels
-    values = np.asarray(labels)
+    values = on_host(labels)
     if values.ndim == 0 or len(values) != count:
         raise ValueError(f"There are {count} samples but labels of shape {values.shape}. Give one per sample.")
     values = values.reshape(count, -1)
@@ -40,6 +37,14 @@ def label_codes(labels: Any, count: int) -> np.ndarray:
         ranks = pd.Series(values, dtype=float).rank().to_numpy() - 1
         codes = pd.factorize(10 * ranks // count, sort=True)[0]
     return codes.astype(np.int64)
+
+
+def on_host(labels: Any) -> np.ndarray:
+    """Labels as a NumPy array, which may share their memory. NumPy has no bfloat16, so floats are widened."""
+    if isinstance(labels, torch.Tensor):
+        labels = labels.detach().cpu()
+        labels = labels.double() if labels.is_floating_point() else labels
+    return np.asarray(labels)
 
 
 def is_one_hot(values: np.ndarray) -> bool:
