@@ -189,7 +189,13 @@ class WithIterator(Mixup):
         return self(next(self.unlabelled).to(self.device)).mean() + F.cross_entropy(self(batch[0]), batch[1])
 
 
-@pytest.mark.parametrize("kind", [Mixup, WithIterator])
+class WithDataloaderIter(Mixup):
+    def training_step(self, dataloader_iter):
+        x, y = (part.to(self.device) for part in next(dataloader_iter)[0])
+        return F.cross_entropy(self(x), y)
+
+
+@pytest.mark.parametrize("kind", [Mixup, WithIterator, WithDataloaderIter])
 def test_a_step_that_cannot_be_replayed_gives_way_to_forward(tmp_path, capsys, kind):
     run = fit_untouched(tmp_path, kind, data=lambda model: loaders(model)[0])
     assert_right(run.frame, run.model, TRAIN)
