@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from lightning_mi.analysis import analyze
-from lightning_mi.analysis.choosing import BY_NAME
+from lightning_mi.estimators.catalogue import BY_NAME
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,32 +1,11 @@
 """The estimators of an analysis, from names, radii and bin sizes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_mi.estimators import (
-    BinningEstimator,
-    ConditionalEstimator,
-    DBSCANEstimator,
-    DBSCANLocalEstimator,
-    DBSCANSweepEstimator,
-    DecoderEstimator,
-    Estimator,
-    KernelEstimator,
-    MatrixEntropyEstimator,
-    NoisyChannelEstimator,
-)
+from lightning_mi.estimators import BinningEstimator, DBSCANEstimator, Estimator, KernelEstimator
+from lightning_mi.estimators.catalogue import BY_NAME
 
-BY_NAME: dict[str, Callable[[], Estimator]] = {
-    "dbscan": DBSCANEstimator,
-    "dbscan_sweep": DBSCANSweepEstimator,
-    "binning": BinningEstimator,
-    "kernel": KernelEstimator,
-    "decoder": DecoderEstimator,
-    "dbscan_local": DBSCANLocalEstimator,
-    "noisy_channel": NoisyChannelEstimator,
-    "matrix_entropy": MatrixEntropyEstimator,
-    "kernel_conditional": lambda: ConditionalEstimator(KernelEstimator()),
-}
 # Each option's class, and the word for it in an estimator's name.
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "eps": (DBSCANEstimator, "eps"),
@@ -46,7 +25,7 @@ def listed(values: Any) -> list[Any]:
 
 def by_name(wanted: Iterable[Estimator | str], own: Sequence[Estimator]) -> list[Estimator]:
     """Estimators for names. A name that the run used stands for the run's estimator, with its settings."""
-    known = {name: make() for name, make in BY_NAME.items()} | {one.name: one for one in own}
+    known = BY_NAME | {one.name: one for one in own}
     chosen = []
     for entry in wanted:
         if isinstance(entry, str) and entry not in known:

@@ -14,14 +14,19 @@ from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
 from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.sweep import DBSCANSweepEstimator
+from lightning_mi.quantities import RESERVED_NAMES
 
 _DEFAULT = (DBSCANEstimator, DBSCANSweepEstimator, BinningEstimator, KernelEstimator, DecoderEstimator)
 _BUILT_IN: dict[str, Any] = {
     kind.__name__: kind
     for kind in (*_DEFAULT, ConditionalEstimator, DBSCANLocalEstimator, MatrixEntropyEstimator, NoisyChannelEstimator)
 }
-# The History files a layer's scale, weights and gradients under these.
-_RESERVED = ("layer", "weights", "gradient")
+# Every estimator of ours that needs no argument, under its own name.
+BY_NAME: dict[str, Estimator] = {
+    estimator.name: estimator
+    for kind in _BUILT_IN.values()
+    for estimator in [kind(KernelEstimator()) if kind is ConditionalEstimator else kind()]
+}
 
 
 def default_estimators() -> list[Estimator]:
@@ -51,8 +56,8 @@ def resolve(estimators: Estimator | Iterable[Estimator] | None) -> list[Estimato
             )
         if name in names:
             raise ValueError(f"Two estimators are named {name!r}. Give each its own name=.")
-        if name in _RESERVED or not name or "/" in name:
-            raise ValueError(f"{name!r} cannot name an estimator. Choose a name without '/', not in {_RESERVED}.")
+        if name in RESERVED_NAMES or not name or "/" in name:
+            raise ValueError(f"{name!r} cannot name an estimator. Choose a name without '/', not in {RESERVED_NAMES}.")
         names.add(name)
     return chosen
 

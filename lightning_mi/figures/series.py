@@ -3,23 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_QUANTITIES = {
-    "i_xt": "I(X;T)",
-    "i_ty": "I(T;Y)",
-    "i_xt_lower": "I(X;T), lower bound",
-    "i_xt_given_y": "I(X;T|Y)",
-    "i_ty_chance": "I(T;Y) by chance",
-    "i_ty_shuffled": "I(T;Y), shuffled labels",
-    "log_clusters": "log₂ clusters",
-    "cluster_entropy": "Cluster entropy",
-}
-_NOT_BITS = {
-    ("layer", "scale"): "Layer scale",
-    ("weights", "norm"): "Weight norm",
-    ("gradient", "mean_norm"): "Norm of the gradient's mean",
-    ("gradient", "std_norm"): "Norm of the gradient's deviation",
-    ("gradient", "snr"): "Gradient signal-to-noise ratio",
-}
+from lightning_mi.quantities import BITS, RESERVED_NAMES, declared
+
 ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
 _PREFERRED = ("kernel", "decoder", "dbscan_sweep", "dbscan", "binning")
 
@@ -35,13 +20,13 @@ class Series(NamedTuple):
 
     @property
     def in_bits(self) -> bool:
-        """False for scales and norms."""
-        return self.estimator not in ("layer", "weights", "gradient")
+        """False for scales, norms and the like."""
+        return declared(*self).unit == BITS
 
     @property
     def symbol(self) -> str:
         """The quantity's name in print."""
-        return _NOT_BITS.get(self) or _QUANTITIES.get(self.quantity, self.quantity)
+        return declared(*self).symbol
 
     @property
     def label(self) -> str:
@@ -50,7 +35,10 @@ class Series(NamedTuple):
         >>> Series("kernel", "i_xt").label, Series("layer", "scale").label
         ('I(X;T), kernel (bits)', 'Layer scale')
         """
-        return f"{self.symbol}, {self.estimator} (bits)" if self.in_bits else self.symbol
+        if self.estimator in RESERVED_NAMES:
+            return self.symbol
+        unit = declared(*self).unit
+        return f"{self.symbol}, {self.estimator}" + (f" ({unit})" if unit else "")
 
     @property
     def is_companion(self) -> bool:

@@ -1,0 +1,58 @@
+"""What each recorded quantity is: its name in print, its unit, and whether it is about a target."""
+
+import re
+from typing import NamedTuple
+
+BITS = "bits"
+
+
+class Quantity(NamedTuple):
+    """A kind of value.
+
+    Attributes:
+        symbol: Its name in print.
+        unit: "bits" or another unit, or "" for a pure number.
+        needs_target: Whether it says something about labels, and so is recorded under a target's name.
+    """
+
+    symbol: str
+    unit: str = BITS
+    needs_target: bool = False
+
+
+_ESTIMATED = {
+    "i_xt": Quantity("I(X;T)"),
+    "i_xt_lower": Quantity("I(X;T), lower bound"),
+    "log_clusters": Quantity("log₂ clusters"),
+    "cluster_entropy": Quantity("Cluster entropy"),
+    "i_ty": Quantity("I(T;Y)", needs_target=True),
+    "i_ty_chance": Quantity("I(T;Y) by chance", needs_target=True),
+    "i_ty_shuffled": Quantity("I(T;Y), shuffled labels", needs_target=True),
+    "i_xt_given_y": Quantity("I(X;T|Y)", needs_target=True),
+}
+# These come from no estimator, and are filed under a name that no estimator may take.
+_DESCRIPTIVE = {
+    ("layer", "scale"): Quantity("Layer scale", "activation"),
+    ("weights", "norm"): Quantity("Weight norm", "weight"),
+    ("gradient", "mean_norm"): Quantity("Norm of the gradient's mean", "loss per weight"),
+    ("gradient", "std_norm"): Quantity("Norm of the gradient's deviation", "loss per weight"),
+    ("gradient", "snr"): Quantity("Gradient signal-to-noise ratio", ""),
+}
+RESERVED_NAMES = tuple(dict.fromkeys(estimator for estimator, _ in _DESCRIPTIVE))
+
+
+def declared(estimator: str, quantity: str) -> Quantity:
+    """What an estimator's quantity is. The ends of an interval are like the quantity that they enclose.
+
+    A quantity of a user's own estimator is in bits, and is about the target if its name begins with `i_ty`.
+
+    >>> declared("decoder", "i_ty_low")
+    Quantity(symbol='i_ty_low', unit='bits', needs_target=True)
+    >>> declared("gradient", "snr").unit
+    ''
+    """
+    if found := _DESCRIPTIVE.get((estimator, quantity)) or _ESTIMATED.get(quantity):
+        return found
+    if (enclosed := re.sub("_(low|high)$", "", quantity)) != quantity:
+        return declared(estimator, enclosed)._replace(symbol=quantity)
+    return Quantity(quantity, BITS, quantity.startswith("i_ty"))
