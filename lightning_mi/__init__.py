@@ -1,26 +1,32 @@
-"""The information plane of any PyTorch Lightning model."""
+"""The information plane of any PyTorch model."""
 
-from lightning_mi import datasets, discrete, metrics
-from lightning_mi.activations import capture
-from lightning_mi.analysis import analyze
-from lightning_mi.callback import InformationPlaneCallback
-from lightning_mi.estimators import (
-    BinningEstimator,
-    ConditionalEstimator,
-    DBSCANEstimator,
-    DBSCANLocalEstimator,
-    DBSCANSweepEstimator,
-    DecoderEstimator,
-    Estimator,
-    KernelEstimator,
-    Layer,
-    MatrixEntropyEstimator,
-    NoisyChannelEstimator,
-    check_estimator,
-    default_estimators,
-    measure,
-)
-from lightning_mi.history import History
+from typing import TYPE_CHECKING
+
+from lightning_mi.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from lightning_mi import datasets, discrete, figures, metrics
+    from lightning_mi.activations import capture
+    from lightning_mi.analysis import analyze
+    from lightning_mi.callback import InformationPlaneCallback
+    from lightning_mi.estimators import (
+        BinningEstimator,
+        ConditionalEstimator,
+        DBSCANEstimator,
+        DBSCANLocalEstimator,
+        DBSCANSweepEstimator,
+        DecoderEstimator,
+        Estimator,
+        KernelEstimator,
+        Layer,
+        MatrixEntropyEstimator,
+        NoisyChannelEstimator,
+        check_estimator,
+        default_estimators,
+        measure,
+    )
+    from lightning_mi.history import History
+    from lightning_mi.tracker.tracking import Tracker, profile
 
 __all__ = [
     "BinningEstimator",
@@ -36,12 +42,42 @@ __all__ = [
     "Layer",
     "MatrixEntropyEstimator",
     "NoisyChannelEstimator",
+    "Tracker",
     "analyze",
     "capture",
     "check_estimator",
     "datasets",
     "default_estimators",
     "discrete",
+    "figures",
     "measure",
     "metrics",
+    "profile",
 ]
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "": ["datasets", "discrete", "metrics", "figures"],
+        "activations": ["capture"],
+        "analysis": ["analyze"],
+        "callback": ["InformationPlaneCallback"],
+        "estimators": [
+            "BinningEstimator",
+            "ConditionalEstimator",
+            "DBSCANEstimator",
+            "DBSCANLocalEstimator",
+            "DBSCANSweepEstimator",
+            "DecoderEstimator",
+            "Estimator",
+            "KernelEstimator",
+            "Layer",
+            "MatrixEntropyEstimator",
+            "NoisyChannelEstimator",
+            "check_estimator",
+            "default_estimators",
+            "measure",
+        ],
+        "history": ["History"],
+        "tracker.tracking": ["Tracker", "profile"],
+    },
+)

@@ -1,30 +1,20 @@
-"""The callback: when to measure, and what a checkpoint keeps."""
+"""The callback: Lightning's hooks, each of which hands over to a fit or an evaluation."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_mi.activations.batches import copy_batch
-from lightning_mi.activations.sandbox import sharded_modules, waiting_lazy_modules
-from lightning_mi.activations.selection import check_layers
 from lightning_mi.estimators import Estimator
-from lightning_mi.estimators.suite import Suite
 from lightning_mi.history import History
-from lightning_mi.history.loading import check_version
-from lightning_mi.history.saving import FORMAT_VERSION
-from lightning_mi.training.internals import logger_step
-from lightning_mi.training.monitors import Monitors
-from lightning_mi.training.packages import CALLBACKS
-from lightning_mi.training.progress import Memory, Moment
-from lightning_mi.training.ranks import check_strategy
-from lightning_mi.training.reporting.mailbox import Mailbox
-from lightning_mi.training.run import Run
-from lightning_mi.training.sampling.sources import by_split
-from lightning_mi.training.schedule import Schedule
-from lightning_mi.training.settings import Settings
+from lightning_mi.integrations.lightning.evaluating import Evaluation
+from lightning_mi.integrations.lightning.fitting import Fit
+from lightning_mi.integrations.lightning.host import check_strategy
+from lightning_mi.integrations.lightning.packages import CALLBACKS
+from lightning_mi.integrations.lightning.spawning import SharedFolderName
+from lightning_mi.tracker.measurer import check_model
+from lightning_mi.tracker.settings import Settings
+from lightning_mi.tracker.state import RunState
 
 
 class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
@@ -32,6 +22,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     It replays the module's own step on a fixed random probe, and leaves training as it was, bit for bit.
     A mistake that can be seen at the start raises before the first update. After that it never ends a run.
+    `trainer.validate` and `trainer.test` measure the model once, into `evaluation`.
 
     Args:
         layers: Globs over `named_modules()`, or a predicate on (name, module). None picks and prints them.
@@ -48,6 +39,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         labels: A key, index or function of the batch; False for none. None finds and prints them.
         forward: `forward(module, batch)` runs the model. None replays `validation_step` or `training_step`.
         snapshots: Keep the pooled activations on disk, for `lightning-mi analyze`.
+        store_probe: Keep a stream's sampled batches on disk, so that a resumed run has the same probe.
         subsamples: If not 0, add a 95% interval to each quantity from this many random halves of the probe.
         shuffles: If not 0, add `i_ty_shuffled`, the mean I(T;Y) over this many shuffles of the labels.
         gradients: Add each weight layer's norm and its gradient's signal-to-noise ratio.
@@ -68,38 +60,36 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         labels: bool | int | str | Callable[[Any], Any] | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         snapshots: bool = False,
+        store_probe: bool = False,
         subsamples: int = 0,
         shuffles: int = 0,
         gradients: bool = False,
         seed: int = 0,
         prefix: str = "mi",
     ) -> None:
-        self._settings = Settings(
-            layers=layers if layers is None or callable(layers) or isinstance(layers, str) else list(layers),
-            suite=Suite(estimators, subsamples, shuffles),
-            data=by_split(data),
-            num_samples=num_samples,
-            schedule=Schedule(every_n_epochs, every_n_steps),
-            pool=pool,
-            labels=labels,
-            forward=forward,
-            snapshots=snapshots,
-            gradients=gradients,
-            seed=seed,
-            prefix=prefix,
-        )
-        self._history, self._memory, self._mailbox = History(self._settings.as_json()), Memory(), Mailbox()
-        self._evaluating = self._resumed = False
-        self._last_trainer: int | None = None
-        self._sanity_batches: dict[tuple[str, int], Any] = {}
-        self._run: Run
+        self._settings = Settings.of(locals())
+        self._state = self._new_state()
+        self._evaluated: History | None = None
+        self._spawned_fit, self._spawned_evaluation = SharedFolderName(), SharedFolderName()
+        # The Trainer whose next fit continues `_state`; any, if that state has just been loaded.
+        self._continued_by: int | None = None
+        self._resuming = False
+        # What is running, if anything.
+        self._fit: Fit | None = None
+        self._evaluation: Evaluation | None = None
 
     @property
     def history(self) -> History:
-        """Every measurement so far. After `ddp_spawn`, the parent process reads it from the run's files."""
-        if folder := self._mailbox.collect():
-            self._history = History.load(folder)
-        return self._history
+        """Every measurement of the fit so far. Where there has been no fit, it is `evaluation`."""
+        fitted = self._fitted()
+        return fitted if len(fitted) or self._fit or self.evaluation is None else self.evaluation
+
+    @property
+    def evaluation(self) -> History | None:
+        """The one measurement of the latest `trainer.validate` or `trainer.test`."""
+        if folder := self._spawned_evaluation.collect():
+            self._evaluated = History.load(folder)
+        return self._evaluated
 
     @property
     def state_key(self) -> str:
@@ -107,136 +97,102 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         return f"InformationPlaneCallback{{'prefix': {self._settings.prefix!r}}}"
 
     def state_dict(self) -> dict[str, Any]:
-        """The History, with its radii, and the probe's indices: built-in types and tensors only."""
-        if hasattr(self, "_run"):
-            self._run.before_checkpoint()
-        return {"format_version": FORMAT_VERSION, "history": self.history.state_dict(), **self._memory.state()}
+        """The fit's History, with its radii, and the probe's indices: built-in types and tensors only."""
+        self._fitted()
+        return self._state.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a run. Evaluating an earlier checkpoint, or a tuner's round trip inside a fit, rewinds nothing."""
-        state = dict(state_dict)
-        check_version(state.pop("format_version"), "The checkpoint's information plane")
-        if not hasattr(self, "_run") and not (self._evaluating and len(self.history)):
-            self._history = History.from_state_dict(state.pop("history"))
-            self._memory = Memory.from_state(state)
-            self._resumed = not self._evaluating
+        state = RunState.from_state_dict(state_dict)
+        if not (self._fit and self._fit.has_begun) and not (self._evaluation and len(self._fitted())):
+            self._state, self._resuming = state, self._evaluation is None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the running fit and Lightning's bound `log`, which would drag the model into a pickle."""
-        return {key: value for key, value in vars(self).items() if key not in ("_run", "_monitors", "log", "log_dict")}
+        """Without what is running and Lightning's bound `log`, which would drag the model into a pickle."""
+        kept = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+        return kept | {"_fit": None, "_evaluation": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._evaluating = stage != "fit"
-        # A fit that raised had no teardown.
-        self.__dict__.pop("_run", None)
         if stage == "fit":
             check_strategy(trainer)
+        others = [one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
+        # Of several callbacks, the one with the default prefix, or else the first, has the plain folder.
+        suffix = "" if self._settings.prefix == ("mi" if "mi" in others else others[0]) else f"_{self._settings.prefix}"
+        self._fit = Fit(trainer, self, self._settings, suffix) if stage == "fit" else None
+        self._evaluation = None if stage == "fit" else Evaluation(trainer, self._settings, stage, suffix)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._evaluation:
+            self._evaluation.note_checkpoint(checkpoint)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        check_layers(pl_module, self._settings.layers)
-        if self._settings.gradients and sharded_modules(pl_module):
-            raise ValueError("gradients=True needs whole weights, and this model is sharded. Leave it out.")
+        check_model(pl_module, self._settings)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        continues = self._resumed or self._last_trainer == id(trainer)
+        continues = self._resuming or self._continued_by == id(trainer)
         if not continues or (trainer.global_step, trainer.current_epoch) == (0, 0):
-            self._history, self._memory = History(self._settings.as_json()), Memory()
-        self._settings.check_continues(self._history.meta["settings"])
-        self._resumed, self._last_trainer = False, id(trainer)
-        self._monitors = Monitors(trainer, self._settings.prefix)
-        self._run = Run(trainer, self._settings, self._history, self._memory, self._folder_suffix(trainer))
-        self._needs_start, self._first_batch = not (len(self._history) or self._memory.waiting), True
-        # The present, if it is later than the last measurement.
-        self._unmeasured: Moment | None = None
+            self._state = self._new_state()
+        self._resuming, self._continued_by = False, id(trainer)
+        if self._fit:
+            self._fit.begin(self._state)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.before_epoch()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._step_before = trainer.global_step
-        self._run.offer("train", 0, batch)
-        if self._first_batch:
-            self._first_batch = False
-            self._start = Moment(trainer.current_epoch, batch_idx, trainer.global_step, logger_step(trainer))
-            if not waiting_lazy_modules(pl_module):
-                self._run.probes.check({("train", 0): batch, **self._sanity_batches})
-                self._measure_start()
-            self._sanity_batches = {}
+        if self._fit:
+            self._fit.before_batch(batch, batch_idx)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        """Lazy modules have drawn their weights by now, and nothing has been updated yet."""
-        self._measure_start()
+        if self._fit:
+            self._fit.before_update()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._run.updated = self._run.updated or trainer.global_step > self._step_before
-        self._memory.add_loss(outputs, trainer)
-        now = self._unmeasured = Moment(trainer.current_epoch, batch_idx + 1, trainer.global_step, logger_step(trainer))
-        schedule = self._settings.schedule
-        read_soon = self._monitors.read_after_batch(trainer, batch_idx, self._step_before)
-        if read_soon:
-            self._run.probes.close("train")
-        due = schedule.after_step(self._step_before, now.step, now.logger_step + 1, now.epoch)
-        if trainer.is_last_batch:
-            self._end_epoch(now, due)
-        elif due or (read_soon and schedule.is_default):
-            self._measure()
-        self._run.catch_up()
+        if self._fit:
+            self._fit.after_batch(outputs, batch_idx)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.after_epoch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.finish()
+            _post(self._spawned_fit, trainer, self._state.history)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._validating_in_fit(trainer):
-            self._run.offer("val", dataloader_idx, batch)
-        elif trainer.sanity_checking and batch_idx == 0:
-            # A batch that cannot be copied is reported when a stream needs it.
-            with suppress(Exception):
-                self._sanity_batches["val", dataloader_idx] = copy_batch(batch, "cpu")
+        if running := self._fit or self._evaluation:
+            running.before_evaluated_batch(batch, batch_idx, dataloader_idx)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._validating_in_fit(trainer):
-            self._run.probes.close("val")
-            self._run.catch_up()
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.after_validation()
+        elif self._evaluation and (history := self._evaluation.finish()):
+            self._evaluated = history
+            _post(self._spawned_evaluation, trainer, history)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """For epochs that end before their announced last batch."""
-        now = self._unmeasured
-        if now is not None and now.batches is not None:
-            if trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step:
-                self._measure()
-            else:
-                self._end_epoch(now, False)
-        self._run.probes.settle()
-        self._run.catch_up()
+    on_test_batch_start, on_test_end = on_validation_batch_start, on_validation_end
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._measure()
-        self._run.finish()
-        if trainer.is_global_zero and self._memory.folder and len(self._history):
-            self._mailbox.post(self._memory.folder)
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit:
+            self._fit.restore_order()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._evaluating = False
-        self.__dict__.pop("_run", None)
+        self._fit = self._evaluation = None
 
-    def _measure_start(self) -> None:
-        if self._needs_start:
-            self._needs_start = False
-            self._run.measure(self._start)
+    def _new_state(self) -> RunState:
+        return RunState(History(self._settings.as_json()))
 
-    def _measure(self) -> None:
-        moment, self._unmeasured = self._unmeasured, None
-        if moment is not None:
-            self._run.measure(moment)
+    def _fitted(self) -> History:
+        """After `ddp_spawn`, the parent process reads the History from the run's files."""
+        if folder := self._spawned_fit.collect():
+            self._state.history = History.load(folder)
+        return self._state.history
 
-    def _end_epoch(self, now: Moment, due: bool) -> None:
-        self._memory.epoch_batches, self._unmeasured = now.batches, replace(now, batches=None)
-        self._run.probes.close("train")
-        schedule = self._settings.schedule
-        if due or schedule.after_epoch(now.epoch + 1) or (self._monitors and schedule.is_default):
-            self._measure()
 
-    def _validating_in_fit(self, trainer: Any) -> bool:
-        return not self._evaluating and not trainer.sanity_checking and hasattr(self, "_run")
-
-    def _folder_suffix(self, trainer: Any) -> str:
-        """Of several callbacks, the one with the default prefix, or else the first, has the plain folder."""
-        prefixes = [one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
-        own = self._settings.prefix
-        return "" if own == ("mi" if "mi" in prefixes else prefixes[0]) else f"_{own}"
+def _post(name: SharedFolderName, trainer: Any, history: History) -> None:
+    if trainer.is_global_zero and history.folder and len(history):
+        name.post(history.folder)

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 BITS = "bits"
+# The name of a run's target if it has just one.
+ONLY_TARGET = "label"
 
 
 class Quantity(NamedTuple):

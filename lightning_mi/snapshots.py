@@ -5,7 +5,6 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,20 +15,14 @@ import torch
 
 from lightning_mi import files
 from lightning_mi.history import History
+from lightning_mi.history.loading import check_version
+from lightning_mi.observation import Moment, Observation
+from lightning_mi.quantities import ONLY_TARGET
 
 FOLDER_NAME = "snapshots"
 FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"(\d{6,})-[\w-]+\.safetensors")
 _LARGEST_HEADER = 1 << 24
-
-
-@dataclass(frozen=True)
-class Activations:
-    """(n, d) tensors or arrays by layer in execution order, and class codes or None."""
-
-    layers: dict[str, Any]
-    labels: np.ndarray | None
-    second_passes: dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Snapshot:
     split: str
     layers: tuple[str, ...]
 
-    def load(self) -> Activations:
+    def load(self) -> Observation:
         """Read the tensors."""
         try:
             tensors = safetensors.torch.load(files.read(self.folder, self.name) or b"")
@@ -54,26 +47,19 @@ class Snapshot:
             keys = {layer: f"{kind}/{layer}" for layer in self.layers}
             return {layer: tensors[key] for layer, key in keys.items() if key in tensors}
 
-        labels = tensors["labels"].numpy() if "labels" in tensors else None
-        return Activations(by_layer("activations"), labels, by_layer("second_pass"))
+        targets = {ONLY_TARGET: tensors["labels"].numpy()} if "labels" in tensors else {}
+        moment = Moment(self.epoch, self.step)
+        return Observation(moment, self.split, by_layer("activations"), targets, by_layer("second_pass"))
 
 
-def save_snapshot(
-    folder: files.Folder,
-    index: int,
-    epoch: float,
-    step: int,
-    split: str,
-    activations: Mapping[str, torch.Tensor],
-    labels: np.ndarray | None,
-    second_passes: Mapping[str, torch.Tensor],
-) -> None:
+def save_snapshot(folder: files.Folder, index: int, observation: Observation) -> None:
     """Store measurement `index` of a split under `folder`/snapshots, whole or not at all.
 
     Raises:
         OSError: If the disk is full. No partial file is left.
     """
-    groups = {"activations": activations, "second_pass": second_passes}
+    (epoch, step), split, labels = observation.moment, observation.split, observation.labels
+    groups = {"activations": observation.layers, "second_pass": observation.second_passes}
     # Copies, because two layers may be views of one tensor, which safetensors refuses.
     tensors = {
         f"{kind}/{layer}": t.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -87,7 +73,7 @@ def save_snapshot(
         "epoch": float(epoch),
         "step": int(step),
         "split": split,
-        "layers": list(activations),
+        "layers": list(observation.layers),
     }
     content = safetensors.torch.save(tensors, {"lightning_mi": json.dumps(facts)})
     files.write(folder, f"{FOLDER_NAME}/{index:06d}-{_file_label(split)}.safetensors", content)
@@ -120,13 +106,13 @@ def snapshots_of(history: History) -> list[Snapshot]:
     if history.folder is None:
         raise ValueError("This History does not know its folder. Give the run's log folder in its place.")
     epochs: dict[int, list[float]] = {}
-    for epoch, step in history.tables["history"].moments:
+    for epoch, step in history.moments:
         epochs.setdefault(step, []).append(epoch)
     # A spreadsheet may have rounded the History's epochs.
     snapshots = [
         snapshot
         for snapshot in list_snapshots(history.folder)
-        if snapshot.split in history.meta["splits"]
+        if snapshot.split in history.splits
         and any(math.isclose(epoch, snapshot.epoch, abs_tol=1e-4) for epoch in epochs.get(snapshot.step, []))
     ]
     if not snapshots:
@@ -162,11 +148,7 @@ def _facts(folder: files.Folder, name: str) -> dict[str, Any]:
         size = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(folder, name) from error
-    if facts["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{folder}/{name} has format {facts['format_version']}, and this lightning_mi reads up to "
-            f"{FORMAT_VERSION}. Upgrade it."
-        )
+    check_version(facts["format_version"], f"{folder}/{name}", FORMAT_VERSION)
     if system.size(path) != size:
         raise _damaged(folder, name)
     return facts

@@ -22,6 +22,7 @@ from lightning_mi import (
     default_estimators,
     measure,
 )
+from lightning_mi.observation import Moment, Observation
 from lightning_mi.snapshots import list_snapshots, save_snapshot
 
 
@@ -122,7 +123,7 @@ def test_missing_and_stray_snapshots_leave_the_other_values_as_they_were(run, tm
     copy = shutil.copytree(run, tmp_path / "copy")
     for path in copy.glob("*/snapshots/000000-*"):
         path.unlink()
-    save_snapshot(copy / "information_plane", 99, 50, 200, "val", {"net.1": torch.rand(80, 6)}, None, {})
+    save_snapshot(copy / "information_plane", 99, Observation(Moment(50, 200), "val", {"net.1": torch.rand(80, 6)}))
     with pytest.warns(UserWarning, match="1 of the run's .* have no snapshot"):
         again = analyze(copy, estimators="dbscan", progress=False).to_frame().query("estimator == 'dbscan'")
     live = History.load(run).to_frame().query("estimator == 'dbscan' and step > 0")

@@ -8,17 +8,22 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_mi import History
 from lightning_mi.demo import run_demo
+from lightning_mi.observation import Moment, Observation
 from lightning_mi.snapshots import inherit_snapshots, list_snapshots, save_snapshot, snapshots_of
 
 
 def store(folder, index=0, split="val"):
-    save_snapshot(folder, index, index / 2, 10 * index, split, {"fc": torch.full((4, 2), float(index))}, None, {})
+    save_snapshot(
+        folder, index, Observation(Moment(index / 2, 10 * index), split, {"fc": torch.full((4, 2), float(index))})
+    )
 
 
 def test_tensors_order_and_names_come_back(tmp_path):
     t = torch.arange(12.0).reshape(4, 3)
     layers = {"z": t, "labels": t, "a/../$x": t.T.T[:, ::2], "half": t.bfloat16()}
-    save_snapshot(tmp_path, 7, 0.25, 3, "val", layers, np.array([0, 1, 1, 0]), {"z": t + 1})
+    save_snapshot(
+        tmp_path, 7, Observation(Moment(0.25, 3), "val", layers, {"label": np.array([0, 1, 1, 0])}, {"z": t + 1})
+    )
     (snapshot,) = list_snapshots(tmp_path)
     content = snapshot.load()
     assert (snapshot.epoch, snapshot.step, snapshot.split) == (0.25, 3, "val")

@@ -1,9 +1,11 @@
 """Looking inside batches and module outputs of any shape."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -11,10 +13,38 @@ Path = tuple[Any, ...]
 
 
 class Batch(NamedTuple):
-    """What a loader yields, and how many samples went into it if that is known."""
+    """What a loader yields.
+
+    Attributes:
+        data: The batch itself.
+        size: How many samples went into it, if that is known.
+        on_device: For a batch that is kept on the host, the paths of the tensors that came from an accelerator.
+        transferred: Whether the training framework has already prepared it for the step.
+    """
 
     data: Any
     size: int | None = None
+    on_device: frozenset[Path] = frozenset()
+    transferred: bool = False
+
+
+class Probe:
+    """One split's fixed sample, as batches that can be passed any number of times. This one holds them all.
+
+    Attributes:
+        num_samples: About how many samples there are. Only a pass through the model tells exactly.
+    """
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self.batches = batches
+        self.num_samples = sum(map(count_samples, batches))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.batches)
+
+    def regroup(self, rows: Sequence[int]) -> Batch | None:
+        """A batch of these samples, counted through the whole probe; None where samples cannot be read singly."""
+        return None
 
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -51,21 +81,61 @@ def first_tensor(value: Any) -> Any:
     return next((item for _, item in walk(value) if _has_axes(item)), None)
 
 
-def copy_batch(data: Any, device: torch.device | str | None = None) -> Any:
-    """A copy that shares nothing, because steps change batches in place. A view's base is not copied."""
+def copy_batch(data: Any, device: torch.device | str | None = None, only: Container[Path] | None = None) -> Any:
+    """A copy that shares nothing, because steps change batches in place. A view's base is not copied.
 
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(device or tensor.device, copy=True)
+    With a `device`, its tensors are moved there: all of them, or `only` those at some paths.
+    """
+
+    def convert(tensor: torch.Tensor, path: Path) -> torch.Tensor:
+        return tensor.detach().to(device if device and (only is None or path in only) else tensor.device, copy=True)
 
     memo: dict[int, Any] = {}
-    for _, item in walk(data):
+    for path, item in walk(data):
         if isinstance(item, torch.Tensor):
-            memo[id(item)] = convert(item)
+            memo[id(item)] = convert(item, path)
         elif isinstance(item, PackedSequence):
             # Its batch_sizes must stay on the host.
-            moved = [None if part is None else convert(part) for part in (item.data, *item[2:])]
+            moved = [None if part is None else convert(part, path) for part in (item.data, *item[2:])]
             memo[id(item)] = PackedSequence(moved[0], item.batch_sizes, *moved[1:])  # type: ignore[arg-type]
     return copy.deepcopy(data, memo)
+
+
+def keep_on_host(data: Any, size: int | None = None, *, transferred: bool = False) -> Batch:
+    """A copy of a batch on the host, which remembers which of its tensors belong on the accelerator."""
+    placed = (path for path, item in walk(data) if isinstance(item, torch.Tensor | PackedSequence) and _is_away(item))
+    return Batch(copy_batch(data, "cpu"), size, frozenset(placed), transferred)
+
+
+def size_in_bytes(data: Any) -> int:
+    """The memory of a batch's tensors, arrays and text."""
+    return sum(len(item) if isinstance(item, str | bytes) else item.nbytes for item in _contents(data))
+
+
+def checksum(data: Any) -> int:
+    """A CRC of the tensors and arrays in a batch that `keep_on_host` made."""
+    found = 0
+    for item in _contents(data):
+        if isinstance(item, torch.Tensor):
+            item = item.contiguous().flatten().view(torch.uint8).numpy()
+        if isinstance(item, np.ndarray) and not item.dtype.hasobject:
+            found = zlib.crc32(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data, found)
+    return found
+
+
+def _contents(data: Any) -> Iterator[Any]:
+    for _, item in walk(data):
+        item = item.data if isinstance(item, PackedSequence) else item
+        if isinstance(item, torch.Tensor) and item.is_nested:
+            yield from item.unbind()
+        elif isinstance(item, torch.Tensor):
+            yield item if item.layout == torch.strided else item.to_sparse_coo()._values()
+        elif isinstance(item, np.ndarray | str | bytes):
+            yield item
+
+
+def _is_away(item: Any) -> bool:
+    return not (item.data if isinstance(item, PackedSequence) else item).is_cpu
 
 
 def count_samples(batch: Batch, axis: int = 0) -> int:

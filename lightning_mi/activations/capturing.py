@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_mi.activations.batches import Batch, tensors
 from lightning_mi.activations.modules import batch_axis
-from lightning_mi.activations.observing import observe
-from lightning_mi.activations.plan import Runner, make_plan
+from lightning_mi.activations.observer import record
 from lightning_mi.activations.pooling import Pool, check_pool
+from lightning_mi.activations.runner import Runner, call_model
 from lightning_mi.activations.sandbox import untouched, waiting_lazy_modules
-from lightning_mi.activations.selection import Layers, check_layers
+from lightning_mi.activations.tracing.plan import make_plan
+from lightning_mi.activations.tracing.selection import Layers, check_layers
 
 
 def capture(
@@ -53,14 +54,9 @@ def capture(
         raise ValueError("The model has lazy modules without weights. Run one batch through it first.")
     loaded = isinstance(inputs, Dataset | DataLoader)
 
-    def step(data: Any) -> Any:
-        if forward is not None:
-            return forward(model, data)
-        if isinstance(data, Mapping):
-            return model(**data)
-        if isinstance(data, list | tuple) and not isinstance(data, PackedSequence):
-            return model(data[0]) if loaded else model(*data)
-        return model(data)
+    def step(model: nn.Module, data: Any) -> Any:
+        arguments = isinstance(data, list | tuple) and not isinstance(data, PackedSequence) and not loaded
+        return model(*data) if arguments else call_model(model, data)
 
     smaller: Iterable[Batch] = ()
     if loaded:
@@ -72,9 +68,9 @@ def capture(
             inputs = torch.tensor(inputs, dtype=_input_type(model, inputs))
         batches = _split(model, inputs, batch_size)
         smaller = _split(model, batches[0].data, max((batches[0].size or 0) - 1, 1))[:1] if batches else ()
-    runner = Runner(model, step)
+    runner = Runner(model, forward or step)
     plan = make_plan(runner, itertools.chain(batches[:1], smaller, batches[1:][-1:]), layers, pool, False)
-    found = observe(runner, plan, batches, seed, twice=False)
+    found = record(runner, plan, batches, seed, {}, twice=False)[0]
     for name, problem in found.problems.items():
         raise ValueError(f"Layer {name!r} cannot be captured. {problem}")
     return found.layers

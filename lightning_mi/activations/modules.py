@@ -1,12 +1,13 @@
 """A model's modules by name and by kind."""
 
+import itertools
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.loss import _Loss
-from torchmetrics import Metric, MetricCollection
 
 CONVOLUTIONS = _ConvNd
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
@@ -18,13 +19,20 @@ def named_modules(model: nn.Module, *, aliases: bool = False) -> dict[str, nn.Mo
 
     With `aliases`, a module that is registered twice is listed under both names.
     """
-    found = {}
+    # Importing torchmetrics would load matplotlib, and a model that uses it has imported it already.
+    metrics = sys.modules.get("torchmetrics")
+    found, scoring = {}, (_Loss, metrics.Metric, metrics.MetricCollection) if metrics else _Loss
     for name, module in model.named_modules(remove_duplicate=not aliases):
         parts = name.split(".")
-        if "parametrizations" not in parts and not isinstance(module, _Loss | Metric | MetricCollection):
+        if "parametrizations" not in parts and not isinstance(module, scoring):
             # A compiled wrapper comes first, and is overwritten by the module inside it.
             found[".".join(part for part in parts if part != "_orig_mod")] = module
     return found
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    """Where a model's first tensor is; None if it has none."""
+    return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
 
 
 def is_scripted(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from lightning_mi.history.finding import natural_order
+from lightning_mi.history.locating import natural_order
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)

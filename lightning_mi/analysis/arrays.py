@@ -2,25 +2,34 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_mi.analysis.array_files import SUFFIXES, StoredArray, list_arrays
-from lightning_mi.analysis.source import Stored
 from lightning_mi.estimators.layer import MAX_SAMPLES
-from lightning_mi.history.finding import natural_order
+from lightning_mi.history.locating import natural_order
 from lightning_mi.history.selecting import Names, select
 from lightning_mi.labels import label_codes
-from lightning_mi.snapshots import Activations
+from lightning_mi.observation import Moment, Observation
+from lightning_mi.quantities import ONLY_TARGET
 
 SPLIT = "data"
 _LABEL_NAMES = ("labels", "label", "y", "target", "targets")
 _CLOCK_NAMES = ("epoch", "epochs", "step", "steps")
 _EPOCH = re.compile(r"[_.\- ]*epoch[_=\- ]?(\d+(?:\.\d+)?)|^(\d+)$", re.IGNORECASE)
+
+
+class Stored(NamedTuple):
+    """An observation on disk, whose tensors are read only when they are measured."""
+
+    moment: Moment
+    split: str
+    layers: tuple[str, ...]
+    load: Callable[[], Observation]
 
 
 def array_paths(folder: Path) -> list[Path]:
@@ -70,7 +79,7 @@ def stored_arrays(paths: Sequence[Path], labels: Any, layers: Names, first_axis:
         raise ValueError("Two sets of arrays are of the same epoch. Give each epoch once.")
     moments.sort(key=lambda moment: moment[0])
     return [
-        Stored(epoch, step, SPLIT, tuple(arrays), partial(_load, arrays, codes, row))
+        Stored(Moment(epoch, step), SPLIT, tuple(arrays), partial(_load, Moment(epoch, step), arrays, codes, row))
         for step, (epoch, arrays, codes, row) in enumerate(moments)
     ]
 
@@ -165,5 +174,6 @@ def _epochs_in(array: StoredArray) -> np.ndarray:
     return epochs.astype(float)
 
 
-def _load(arrays: Mapping[str, StoredArray], labels: np.ndarray | None, row: int | None) -> Activations:
-    return Activations({name: array.load(row) for name, array in arrays.items()}, labels, {})
+def _load(moment: Moment, arrays: Mapping[str, StoredArray], labels: np.ndarray | None, row: int | None) -> Observation:
+    layers = {name: array.load(row) for name, array in arrays.items()}
+    return Observation(moment, SPLIT, layers, {} if labels is None else {ONLY_TARGET: labels})

@@ -18,14 +18,13 @@ class LiveRun:
         self.history = history
         self.estimators: list[Estimator] = []
         self.foreign = []
-        for description in history.meta["settings"].get("estimators", []):
+        for description in history.settings.get("estimators", []):
             try:
                 self.estimators.append(catalogue.rebuild(description))
             except (ValueError, TypeError):
                 self.foreign.append(description)
-        table = history.tables["history"]
-        self._series, (self._values, self._flags) = table.series, table.dense()
-        self._moments = np.array(table.moments).reshape(-1, 2)
+        self._series, self._values, self._flags = history.columns()
+        self._moments = np.array(history.moments).reshape(-1, 2)
         self._losses = history.loss_frame()
 
     def loss(self, epoch: float, step: int) -> float | None:
@@ -39,7 +38,7 @@ class LiveRun:
         """By layer, the values of weights, gradients and the `copied` estimators at a moment."""
         row = np.abs(self._moments - [epoch, step]).sum(1).argmin()
         kept: dict[str, dict[tuple[str, str], Value]] = {}
-        for place, (its_split, layer, estimator, quantity) in enumerate(self._series):
+        for place, (its_split, layer, estimator, quantity, _) in enumerate(self._series):
             value = Value(self._values.item(row, place), self._flags.item(row, place))
             wanted = its_split == split and (estimator in _NOT_FROM_ACTIVATIONS or estimator in copied)
             if wanted and not np.isnan(value.value):

@@ -10,16 +10,16 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from lightning_mi import files
-from lightning_mi.analysis.arrays import array_paths, stored_arrays
+from lightning_mi.analysis.arrays import Stored, array_paths, stored_arrays
 from lightning_mi.analysis.choosing import by_name, listed, with_settings
 from lightning_mi.analysis.live import LiveRun
-from lightning_mi.analysis.source import Stored
-from lightning_mi.discrete.counting import code_entropy
 from lightning_mi.estimators import Estimator, default_estimators
 from lightning_mi.estimators.suite import Suite
-from lightning_mi.history import History, LayerReading
-from lightning_mi.history.finding import FOLDER_NAME
+from lightning_mi.history import History, LayerReading, SplitFacts
+from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.history.selecting import Names, select
+from lightning_mi.observation import Moment
+from lightning_mi.recording import SplitReading, facts_of, read, record
 from lightning_mi.snapshots import FOLDER_NAME as SNAPSHOTS
 from lightning_mi.snapshots import snapshots_of
 
@@ -69,7 +69,7 @@ def analyze(
     if output is not None:
         _check_output(output)
     live, stored = _open(source, labels, layers, splits, first_axis)
-    settings = live.history.meta["settings"] if live else {}
+    settings = live.history.settings if live else {}
     own = live.estimators if live and "estimators" in settings else default_estimators()
     options = {"eps": eps, "eps_factor": eps_factor, "width": width, "bins": bins, "range": range, "sigma": sigma}
     chosen = with_settings(own if estimators is None else by_name(listed(estimators), own), options)
@@ -86,26 +86,27 @@ def analyze(
         settings.get("shuffles", 0) if shuffles is None else shuffles,
     )
     history = History(settings | suite.settings())
-    history.meta["settings"]["estimators"] += copied
-    moments = [list(group) for _, group in groupby(stored, lambda part: (part.epoch, part.step))]
+    history.settings["estimators"] += copied
+    history.clock = live.history.clock if live else history.clock
+    moments = [list(group) for _, group in groupby(stored, lambda part: part.moment)]
     if live:
         live.warn_of_gaps(len(moments))
-    measurer = _Measurer(history, suite, live, stored[0].step, [description["name"] for description in copied])
+    reader = _Reader(history, suite, live, stored[0].moment.step, [description["name"] for description in copied])
     total = sum(len(part.layers) for part in stored)
     with tqdm(total=total, desc="Measuring", unit="layer", disable=not progress) as bar:
         for parts in moments:
-            readings = {part.split: measurer.read(part, bar) for part in parts}
-            epoch, step = parts[0].epoch, parts[0].step
-            history.record(epoch, step, readings, live.loss(epoch, step) if live else None)
-    measurer.report_problems()
+            moment = parts[0].moment
+            record(history, moment, [reader.read(part) for part in parts], live.loss(*moment) if live else None)
+            bar.update(sum(len(part.layers) for part in parts))
+    reader.report_problems()
     if output is not None:
         _check_output(output)
         history.save(output)
     return history
 
 
-class _Measurer:
-    """Measures as the callback does. A run's bad layer is reported and skipped; a bad array is an error."""
+class _Reader:
+    """Reads stored observations. A run's bad layer is reported and skipped; a bad array is an error."""
 
     def __init__(
         self, history: History, suite: Suite, live: LiveRun | None, first_step: int, copied: Collection[str]
@@ -113,49 +114,48 @@ class _Measurer:
         self._history, self._suite, self._live, self._copied = history, suite, live, copied
         # Radii come from the run's first measurement, so without its snapshot they cannot be found again.
         self._calibrated = live if live and live.starts_before(first_step) else None
-        self._problems: dict[tuple[str, str], str] = {}
+        self._problems: dict[tuple[str, str | None], str] = {}
 
-    def read(self, part: Stored, bar: tqdm) -> dict[str, LayerReading]:
-        content, readings = part.load(), {}
-        self._describe(part, len(content.layers[part.layers[0]]), content.labels)
-        for name in part.layers:
-            t, learnt = content.layers[name], self._history.calibrations(part.split, name)
-            if self._calibrated:
-                learnt = self._calibrated.calibrations(part.split, name, self._suite.estimators) | learnt
-            reading = self._suite.read_or_explain(t, content.labels, content.second_passes.get(name), learnt)
-            for problem in reading.problems:
-                sentence = f"{name} at epoch {part.epoch:g}: {problem}"
-                if not self._live:
+    def read(self, part: Stored) -> SplitReading:
+        observation, live = part.load(), self._live
+        observation.layers = {name: observation.layers[name] for name in part.layers}
+        reading = SplitReading(part.split, facts_of(observation), read(observation, self._suite, self._learnt))
+        for name, layer in reading.layers.items():
+            for problem in layer.problems:
+                sentence = f"{name} at epoch {part.moment.epoch:g}: {problem.text}"
+                if not live:
                     raise ValueError(sentence)
-                self._problems.setdefault((name, problem.partition(" raised ")[0][:30]), sentence)
-            readings[name] = reading
-            bar.update()
-        if self._live:
-            left_out = set(self._live.history.meta["splits"][part.split]["layers"]) - set(part.layers)
-            for name, values in self._live.kept(part.epoch, part.step, part.split, self._copied).items():
+                self._problems.setdefault((name, problem.estimator), sentence)
+        if live:
+            left_out = set(live.history.splits[part.split].widths) - set(part.layers)
+            for name, values in live.kept(*part.moment, part.split, self._copied).items():
                 if name not in left_out:
-                    readings.setdefault(name, LayerReading()).values.update(values)
-        return readings
+                    reading.layers.setdefault(name, LayerReading()).values.update(values)
+        elif before := self._history.splits.get(part.split):
+            _check_alike(before, reading.facts, part.moment.epoch)
+        return reading
 
     def report_problems(self) -> None:
         names = {estimator.name for estimator in self._suite.estimators}
-        if not any(key[2] in names for key in self._history.tables["history"].series):
+        if not any(key[2] in names for key in self._history.columns(len(self._history))[0]):
             reason = next(iter(self._problems.values()), "These estimators need labels, and there are none.")
             raise ValueError(f"Nothing could be measured. {reason}")
         for sentence in self._problems.values():
             warnings.warn(f"Values are missing. {sentence}", stacklevel=3)
 
-    def _describe(self, part: Stored, count: int, labels: Any) -> None:
-        before = self._history.meta["splits"].get(part.split)
-        if before and not self._live:
-            if before["num_samples"] != count:
-                raise ValueError(
-                    f"Epoch {part.epoch:g} has {count:,} samples and earlier ones {before['num_samples']:,}. "
-                    "Estimates depend on the sample size, so save the same samples every time."
-                )
-            if (before["label_entropy"] is None) != (labels is None):
-                raise ValueError(f"Only some epochs have labels (see epoch {part.epoch:g}). Give them for all.")
-        self._history.describe(part.split, count, None if labels is None else code_entropy(labels))
+    def _learnt(self, split: str, layer: str) -> dict[str, dict[str, float]]:
+        inherited = self._calibrated.calibrations(split, layer, self._suite.estimators) if self._calibrated else {}
+        return inherited | self._history.calibrations(split, layer)
+
+
+def _check_alike(before: SplitFacts, now: SplitFacts, epoch: float) -> None:
+    if before.num_samples != now.num_samples:
+        raise ValueError(
+            f"Epoch {epoch:g} has {now.num_samples:,} samples and earlier ones {before.num_samples:,}. "
+            "Estimates depend on the sample size, so save the same samples every time."
+        )
+    if (before.label_entropy is None) != (now.label_entropy is None):
+        raise ValueError(f"Only some epochs have labels (see epoch {epoch:g}). Give them for all.")
 
 
 def _open(
@@ -176,7 +176,9 @@ def _open(
     wanted = select("split", splits, (snapshot.split for snapshot in snapshots))
     snapshots = [snapshot for snapshot in snapshots if snapshot.split in wanted]
     names = select("layer", layers, (name for snapshot in snapshots for name in snapshot.layers))
-    stored = [Stored(s.epoch, s.step, s.split, tuple(n for n in s.layers if n in names), s.load) for s in snapshots]
+    stored = [
+        Stored(Moment(s.epoch, s.step), s.split, tuple(n for n in s.layers if n in names), s.load) for s in snapshots
+    ]
     return LiveRun(history), [part for part in stored if part.layers]
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from numba import njit
+
+from lightning_mi.compiling import compiled
 
 _BLOCK_CELLS = 1 << 22
 _MOST_BINARY_CELLS = 1 << 24
@@ -78,7 +79,7 @@ def entropy_costs(count: int) -> tuple[np.ndarray, np.ndarray]:
     return costs, costs
 
 
-@njit(cache=True)
+@compiled()
 def _count_by_rows(table: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> bool:
     for row in range(len(table)):
         cells, totals = table[row], ones[labels[row]]
@@ -92,7 +93,7 @@ def _count_by_rows(table: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> b
     return True
 
 
-@njit(cache=True)
+@compiled()
 def _count_by_columns(columns: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> bool:
     """Eight columns share a word, a byte each, so that one scattered addition counts all eight."""
     width, count = columns.shape
@@ -124,7 +125,7 @@ def _count_by_columns(columns: np.ndarray, labels: np.ndarray, ones: np.ndarray)
     return True
 
 
-@njit(cache=True)
+@compiled()
 def _split_scores(
     codes: np.ndarray,
     symbols: int,

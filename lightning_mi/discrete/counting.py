@@ -7,8 +7,9 @@ Nothing here checks its input. All results are in bits.
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 from scipy.special import gammaln
+
+from lightning_mi.compiling import compiled
 
 _FIRST_COLUMNS = 32
 _BLOCK_CELLS = 1 << 22
@@ -85,7 +86,7 @@ def _words(block: np.ndarray) -> np.ndarray:
     return block.astype(np.int64, order="C").view(np.uint64)
 
 
-@njit(cache=True)
+@compiled()
 def _first_equal(groups: np.ndarray, words: np.ndarray) -> np.ndarray:
     """For each row, the first one with the same group and words. A hash only says where to look."""
     count, width = words.shape
@@ -115,7 +116,7 @@ def _first_equal(groups: np.ndarray, words: np.ndarray) -> np.ndarray:
     return leaders
 
 
-@njit(cache=True)
+@compiled()
 def _expected_information(cells: np.ndarray, classes: np.ndarray, log_factorials: np.ndarray) -> float:
     """`cells[a]` and `classes[b]` say how many cells have a members and how many classes have b."""
     n, log = len(log_factorials) - 1, log_factorials

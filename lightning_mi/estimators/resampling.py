@@ -20,7 +20,7 @@ def intervals(layer: Layer, values: Values, estimate: Callable[[Layer], Values],
     bootstrap would not do, because its duplicates read as clusters.
     """
     if len(layer) < 4:
-        raise ValueError(f"Error bars need at least 4 samples, not {len(layer)}. Leave subsamples= out.")
+        raise ValueError(f"Error bars need at least 4 samples, not {len(layer)}. StepEnded subsamples= out.")
     generator, order = np.random.default_rng(0), layer.canonical_order()
     halves = [estimate(layer.subset(generator.permutation(order)[: len(layer) // 2])) for _ in range(count)]
     bounds = {}
@@ -47,5 +47,5 @@ def shuffled_baselines(layer: Layer, values: Values, estimate: Callable[[Layer],
     return {
         (key[0], "i_ty_shuffled"): Value(float(np.mean([s[key].value for s in shuffles])), value.saturated)
         for key, value in values.items()
-        if key[1] == "i_ty"
+        if key[1] == "i_ty" and all(key in shuffle for shuffle in shuffles)
     }

@@ -15,7 +15,7 @@ from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.resampling import intervals, shuffled_baselines
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.geometry.device import has_room
-from lightning_mi.history import LayerReading, Value
+from lightning_mi.history import LayerReading, Problem, Value
 
 Calibrations = Mapping[str, Mapping[str, float]]
 _RADII = 20
@@ -48,7 +48,7 @@ class Suite:
         try:
             return self.read(Layer(t, y, second_pass=second_pass, device=device), calibrations)
         except Exception as error:
-            return LayerReading(width=math.prod(t.shape[1:]), problems=[str(error) or repr(error)])
+            return LayerReading(width=math.prod(t.shape[1:]), problems=[Problem(str(error) or repr(error))])
 
     def read(self, layer: Layer, calibrations: Calibrations, *, for_history: bool = True) -> LayerReading:
         """Measure a layer, with what the estimators have learnt from it so far.
@@ -67,21 +67,32 @@ class Suite:
     def _read(self, layer: Layer, calibrations: Calibrations, for_history: bool) -> LayerReading:
         reading = LayerReading(width=layer.t.shape[1], random=layer.second_pass is not None)
         working = []
+
+        def fail(estimator: Estimator, error: Exception) -> None:
+            if not for_history or (layer.device and isinstance(error, torch.OutOfMemoryError)):
+                raise error
+            text = f"Estimator {estimator.name!r} raised {type(error).__name__}: {error}"
+            reading.problems.append(Problem(text, estimator.name))
+
         for estimator in self.estimators:
             try:
                 learnt = calibrations.get(estimator.name) or calibrate(estimator, layer)
                 reading.values.update(apply(estimator, layer, learnt))
             except Exception as error:
-                if not for_history or (layer.device and isinstance(error, torch.OutOfMemoryError)):
-                    raise
-                reading.problems.append(f"Estimator {estimator.name!r} raised {type(error).__name__}: {error}")
+                fail(estimator, error)
             else:
                 working.append((estimator, learnt))
                 if learnt:
                     reading.calibrations[estimator.name] = dict(learnt)
 
         def again(other: Layer) -> dict[tuple[str, str], Value]:
-            return {key: value for pair in working for key, value in apply(pair[0], other, pair[1]).items()}
+            found = {}
+            for estimator, learnt in working:
+                try:
+                    found.update(apply(estimator, other, learnt))
+                except Exception as error:
+                    fail(estimator, error)
+            return found
 
         values = dict(reading.values)
         if self.subsamples:

@@ -1,8 +1,8 @@
 """A leave-one-out vote of nearest neighbours."""
 
 import numpy as np
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry import Geometry
 
 NEIGHBOUR_COUNTS = np.array([3, 5, 10, 20, 40])
@@ -24,7 +24,7 @@ def vote_shares(geometry: Geometry, labels: np.ndarray) -> np.ndarray:
     return unsorted
 
 
-@njit(cache=True)
+@compiled()
 def _vote(
     points: np.ndarray,
     indices: np.ndarray,
@@ -59,7 +59,7 @@ def _vote(
                     place += 1
 
 
-@njit(cache=True)
+@compiled()
 def _matches(labels: np.ndarray, start: int, stop: int, label: int) -> int:
     part = labels[start:stop]
     return int(np.searchsorted(part, label + 1) - np.searchsorted(part, label))

@@ -35,16 +35,16 @@ def cluster_map(history: Run, layers: Names = None, *, split: str | None = None,
     frame = frame[frame.split == split]
     if frame.empty:
         raise ValueError("This history has no merge radii. Measure with a DBSCAN estimator to get them.")
-    facts = run.meta["splits"][split]
-    shown = select("layer", layers, [name for name in facts["layers"] if name in set(frame.layer)])
+    facts = run.splits[split]
+    shown = select("layer", layers, [name for name in facts.widths if name in set(frame.layer)])
     size = (4.2, 3.0) if len(shown) == 1 else (2.6, 2.1)
     figure, axes = panels(ax, len(shown), 2 if len(shown) == 4 else 3, size)
-    colours = ScalarMappable(Normalize(0, math.log2(facts["num_samples"])), "Blues")
+    colours = ScalarMappable(Normalize(0, math.log2(facts.num_samples)), "Blues")
     scale = EpochScale([frame.epoch.to_numpy()])
     for panel, layer in zip(axes, shown, strict=True):
         radii = sorted(set(chosen_radii(run, split, layer).values()))
-        _draw(panel, frame[frame.layer == layer], radii, facts["num_samples"], scale, colours)
-        dress(panel, "Epoch", "Radius", layer if len(run.meta["splits"]) == 1 else f"{layer}, {split}")
+        _draw(panel, frame[frame.layer == layer], radii, facts.num_samples, scale, colours)
+        dress(panel, "Epoch", "Radius", layer if len(run.splits) == 1 else f"{layer}, {split}")
     colour_bar(axes, colours, "log₂ clusters (bits)")
     return figure
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_mi import files
 from lightning_mi.history import History
-from lightning_mi.history.finding import FOLDER_NAME, find_histories, find_history
+from lightning_mi.history.locating import FOLDER_NAME, find_histories, find_history
 from lightning_mi.history.selecting import select
 
 Run = History | files.Folder
@@ -59,32 +59,28 @@ def _names(histories: list[History]) -> list[str]:
 
 def estimator_settings(history: History) -> dict[str, dict[str, Any]]:
     """The descriptions of a run's estimators, by name."""
-    return {entry["name"]: entry for entry in history.meta["settings"].get("estimators", [])}
+    return {entry["name"]: entry for entry in history.settings.get("estimators", [])}
 
 
 def obstacle(first: History, second: History, split: str) -> str | None:
     """What `second` has that keeps its split from being averaged with `first`'s, or None."""
-    ours, theirs = first.meta["splits"][split], second.meta["splits"][split]
-    if ours["num_samples"] != theirs["num_samples"]:
-        return f"n = {theirs['num_samples']:,} against {ours['num_samples']:,}"
-    entropies = ours["label_entropy"], theirs["label_entropy"]
+    ours, theirs = first.splits[split], second.splits[split]
+    if ours.num_samples != theirs.num_samples:
+        return f"n = {theirs.num_samples:,} against {ours.num_samples:,}"
+    entropies: Any = ours.label_entropy, theirs.label_entropy
     # Two probes of one data set differ a little in H(Y).
     if entropies[0] != entropies[1] and (None in entropies or max(entropies) - min(entropies) > 0.2):
         return "other labels"
-    if _widths(ours) != _widths(theirs):
+    if ours.widths != theirs.widths:
         return "other layers"
     if estimator_settings(first) != estimator_settings(second):
         return "other estimator settings"
     return None
 
 
-def _widths(facts: Mapping[str, Any]) -> dict[str, int]:
-    return {name: layer["width"] for name, layer in facts["layers"].items()}
-
-
 def one_split(history: History, split: str | None) -> str:
     """The named split, or else "val" if there is one, or else the first."""
-    present = list(history.meta["splits"])
+    present = list(history.splits)
     if not present:
         raise ValueError("There is nothing to draw: the history has no measurements.")
     if split is not None:

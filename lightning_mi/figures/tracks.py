@@ -32,11 +32,11 @@ class Track:
     def __init__(self, runs: Mapping[str, History], split: str, label: str = "") -> None:
         self.runs, self.split, self.label = dict(runs), split, label
         self._tables = [_Columns(history, split) for history in runs.values()]
-        facts = [history.meta["splits"][split] for history in runs.values()]
-        self.num_samples: int = facts[0]["num_samples"]
-        entropies = [entry["label_entropy"] for entry in facts]
-        self.label_entropy = None if None in entropies else float(np.mean(entropies))
-        self.widths: dict[str, int] = {name: layer["width"] for name, layer in facts[0]["layers"].items()}
+        facts = [history.splits[split] for history in runs.values()]
+        self.num_samples: int = facts[0].num_samples
+        entropies = [entry.label_entropy for entry in facts]
+        self.label_entropy = None if None in entropies else float(np.mean(np.array(entropies)))
+        self.widths = facts[0].widths
         self.settings = estimator_settings(next(iter(runs.values())))
         shortest = min((table.epochs for table in self._tables), key=lambda epochs: epochs[-1])
         self.epochs = shortest[shortest >= max(table.epochs[0] for table in self._tables)]
@@ -86,12 +86,12 @@ class _Columns:
     """One split of a History as a column a series."""
 
     def __init__(self, history: History, split: str) -> None:
-        table = history.tables["history"]
-        epochs = np.array([epoch for epoch, _ in table.moments])
+        series, *arrays = history.columns()
+        epochs = np.array([moment.epoch for moment in history.moments])
         order = np.argsort(epochs, kind="stable")
         self.epochs = epochs[order]
-        self._values, self._flags = (array[order] for array in table.dense())
-        self.places = {(k[1], Series(*k[2:])): place for place, k in enumerate(table.series) if k[0] == split}
+        self._values, self._flags = (array[order] for array in arrays)
+        self.places = {(k[1], Series(*k[2:4])): place for place, k in enumerate(series) if k[0] == split}
 
     def at(self, epochs: np.ndarray, layer: str, series: Series) -> tuple[np.ndarray, np.ndarray]:
         place = self.places.get((layer, series))
@@ -109,7 +109,7 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
     Runs in a list are seeds of one experiment, and a mapping names experiments to set side by side.
     """
     groups = {str(k): load_runs(v) for k, v in runs.items()} if isinstance(runs, Mapping) else {"": load_runs(runs)}
-    present = [split for group in groups.values() for run in group.values() for split in run.meta["splits"]]
+    present = [split for group in groups.values() for run in group.values() for split in run.splits]
     chosen = select("split", splits, present)
     tracks, notes = [], []
     for title, group in groups.items():
@@ -131,7 +131,7 @@ def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, Histor
     """The runs that have measured a split, in sets that can be averaged; the largest first."""
     cohorts: list[dict[str, History]] = []
     for name, history in runs.items():
-        if len(history) and split in history.meta["splits"]:
+        if len(history) and split in history.splits:
             fitting = (c for c in cohorts if obstacle(next(iter(c.values())), history, split) is None)
             if (cohort := next(fitting, None)) is None:
                 cohorts.append({name: history})
@@ -169,7 +169,7 @@ def size_notes(tracks: Sequence[Track], said: Sequence[str]) -> list[str]:
 
 def ending_notes(track: Track) -> list[str]:
     """A sentence if a short run ends the mean well before the others end."""
-    ends = {name: history.tables["history"].moments[-1][0] for name, history in track.runs.items()}
+    ends = {name: history.moments[-1].epoch for name, history in track.runs.items()}
     shortest = min(ends, key=ends.__getitem__)
     if ends[shortest] >= 0.95 * max(ends.values()):
         return []

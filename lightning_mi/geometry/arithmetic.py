@@ -6,8 +6,10 @@ from functools import cache
 
 import numpy as np
 import torch
-from numba import njit
 from threadpoolctl import ThreadpoolController
+
+from lightning_mi.compiling import compiled
+from lightning_mi.resources import process_wide
 
 # Up to this many units, vectorised differences beat a matrix product on a CPU.
 NARROW = 32
@@ -20,10 +22,17 @@ def strict_arithmetic() -> Iterator[None]:
     Autocast, and oneDNN under `set_float32_matmul_precision`, would multiply in bfloat16. A GPU needs no
     such guard, because products there are float64, which neither TF32 nor autocast touches.
     """
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), _plain_libraries():
+        yield
+
+
+@process_wide
+@contextmanager
+def _plain_libraries() -> Iterator[None]:
     enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _blas().limit(limits=torch.get_num_threads()):
+        with _blas().limit(limits=torch.get_num_threads()):
             yield
     finally:
         torch.backends.mkldnn.enabled = enabled
@@ -35,7 +44,7 @@ def _blas() -> ThreadpoolController:
 
 
 # Said outright, since Numba would otherwise inherit a caller's licence to reorder the sum.
-@njit(cache=True, fastmath=False)
+@compiled(fastmath=False)
 def exact_square(points: np.ndarray, first: int, second: int) -> float:
     """The squared distance that decides: float64, summed in unit order, bit for bit as SciPy's `pdist`."""
     total = 0.0
@@ -45,7 +54,7 @@ def exact_square(points: np.ndarray, first: int, second: int) -> float:
     return total
 
 
-@njit(cache=True)
+@compiled()
 def exact_squares(points: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """`exact_square` of many pairs."""
     squares = np.empty(len(firsts))
@@ -54,7 +63,7 @@ def exact_squares(points: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -
     return squares
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def close_square(points: np.ndarray, first: int, second: int) -> float:
     """`exact_square` summed in any order, which is several times faster and within (d + 2) · 2⁻⁵² of it."""
     total = 0.0
@@ -79,7 +88,7 @@ def as_columns(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     return columns
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def squares_from(columns: np.ndarray, point: int, start: int, out: np.ndarray) -> None:
     """Fill `out` with the squared distances from one point to the points from `start` on.
 

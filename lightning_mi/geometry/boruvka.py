@@ -1,8 +1,8 @@
 """The exact minimum spanning tree of a wide layer, by Borůvka's algorithm on neighbour lists."""
 
 import numpy as np
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import exact_square, exact_squares
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
@@ -42,7 +42,7 @@ def boruvka(distances: Distances, lists: Neighbours) -> Tree:
     return Tree.from_squares(np.concatenate(ends), np.concatenate(lengths))
 
 
-@njit(cache=True)
+@compiled()
 def _advance(
     points: np.ndarray,
     indices: np.ndarray,

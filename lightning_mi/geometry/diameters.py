@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import NARROW, as_columns, exact_square, exact_squares, squares_from
 from lightning_mi.geometry.distances import STRIP_CELLS
 
@@ -22,7 +22,7 @@ def diameters(points: np.ndarray, clusters: np.ndarray, device: torch.device | N
     return np.sqrt(squares)
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _outskirts(points: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ...]:
     """The points that could beat a first guess at their cluster's diameter.
 
@@ -59,7 +59,7 @@ def _outskirts(points: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ..
     return members[: bounds[-1]], bounds, radii[: bounds[-1]], squares
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _lengths(points: np.ndarray, rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
     lengths = np.empty(len(rows))
     for place in range(len(rows)):
@@ -71,7 +71,7 @@ def _lengths(points: np.ndarray, rows: np.ndarray, origin: np.ndarray) -> np.nda
     return lengths
 
 
-@njit(cache=True)
+@compiled()
 def _search(columns: np.ndarray, bounds: np.ndarray, radii: np.ndarray, squares: np.ndarray) -> None:
     """Raise `squares` to the truth, trying only pairs whose radii add up to more than the best so far."""
     fresh = np.empty(len(radii))
@@ -113,7 +113,7 @@ def _farthest(
     return members[torch.cat(partners).cpu().numpy()]
 
 
-@njit(cache=True)
+@compiled()
 def _localise(points: np.ndarray, members: np.ndarray, origins: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
     for place in range(len(members)):
         row, origin, shrink = points[members[place]], points[origins[place]], 1 / sizes[place]

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import NARROW, as_columns, squares_from
 
 CACHE_BYTES = 1 << 27
@@ -132,7 +132,7 @@ class Distances:
         return torch.from_numpy(block)
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
     norms = np.empty(len(points))
     for i in range(len(points)):
@@ -144,14 +144,14 @@ def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
     return norms
 
 
-@njit(cache=True)
+@compiled()
 def _centre(points: np.ndarray, centre: np.ndarray, stretch: float, out: np.ndarray) -> None:
     for i in range(len(points)):
         for unit in range(len(centre)):
             out[i, unit] = (points[i, unit] - centre[unit]) * stretch
 
 
-@njit(cache=True)
+@compiled()
 def _differences(columns: np.ndarray, rows: np.ndarray, start: int, factor: np.floating, out: np.ndarray) -> None:
     for place in range(len(rows)):
         row = out[place]
@@ -161,13 +161,13 @@ def _differences(columns: np.ndarray, rows: np.ndarray, start: int, factor: np.f
                 row[j] *= factor
 
 
-@njit(cache=True)
+@compiled()
 def _from_products(block: np.ndarray, norms: np.ndarray, rows: np.ndarray, start: int) -> None:
     for place in range(len(rows)):
         _to_squares(block[place], norms, rows[place], start)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _to_squares(products: np.ndarray, norms: np.ndarray, point: int, start: int) -> None:
     """From one point's products with the points from `start` on, which include itself."""
     own, others, zero = norms[point], norms[start:], products.dtype.type(0)
@@ -195,7 +195,7 @@ def _upper_products(points: np.ndarray, out: np.ndarray) -> None:
     _upper_products(points[half:], out[half:, half:])
 
 
-@njit(cache=True)
+@compiled()
 def _complete(matrix: np.ndarray, norms: np.ndarray) -> None:
     """Turn the upper half of the products into all squared distances.
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
 
 _CROSS_CELLS = 1 << 20
@@ -34,7 +34,7 @@ def kernel_sums(distances: Distances, weights: np.ndarray, sigma: float) -> np.n
     return sums.cpu().numpy()
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _add_strip(strip: np.ndarray, weights: np.ndarray, rate: np.float32, totals: np.ndarray) -> None:
     """The same sums in one vectorised pass, with 2ˣ as a power of two, written as bits, times a polynomial."""
     columns = np.zeros(len(weights), np.float32)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import close_square, exact_square
 from lightning_mi.geometry.distances import Distances
 
@@ -66,7 +66,7 @@ def complete(distances: Distances, lists: Neighbours, groups: np.ndarray, least:
         yield from complete(distances, longer, groups, least)
 
 
-@njit(cache=True)
+@compiled()
 def _least(strip: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.ndarray, keys: np.ndarray) -> None:
     """The k least of each row outside its own group, sorted and padded with infinity.
 
@@ -110,7 +110,7 @@ def _least(strip: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.n
         _take_sorted(values, found, np.int64(kept), ranks, keys[i], indices[i])
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _bound(bits: np.ndarray, least: int) -> np.float32:
     """A number that `least` float32 values, or only a few more, do not exceed; by bisecting their bits."""
     low, high = np.int32(_INFINITY_BITS), np.int32(0)
@@ -130,7 +130,7 @@ def _bound(bits: np.ndarray, least: int) -> np.float32:
     return np.int32(min(int(high) + 1, _INFINITY_BITS)).view(np.float32)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _take_sorted(
     values: np.ndarray, items: np.ndarray, size: np.int64, ranks: np.ndarray, keys: np.ndarray, out: np.ndarray
 ) -> None:
@@ -156,7 +156,7 @@ def _take_sorted(
             keys[place], out[place] = values[j], items[j]
 
 
-@njit(cache=True)
+@compiled()
 def _settle(
     points: np.ndarray,
     rows: np.ndarray,
@@ -182,7 +182,7 @@ def _settle(
     return proven, horizon
 
 
-@njit(cache=True)
+@compiled()
 def _order_exactly(points: np.ndarray, point: int, others: np.ndarray, keys: np.ndarray, factor: float) -> None:
     for place in range(len(others)):
         keys[place] = close_square(points, point, others[place]) * factor
@@ -196,7 +196,7 @@ def _order_exactly(points: np.ndarray, point: int, others: np.ndarray, keys: np.
             return
 
 
-@njit(cache=True)
+@compiled()
 def _sort(keys: np.ndarray, items: np.ndarray) -> None:
     """By insertion, since the keys are nearly in order."""
     for i in range(1, len(keys)):

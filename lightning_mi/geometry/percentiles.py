@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
 
 _BIN_BITS = 14
@@ -135,7 +135,7 @@ def _tally(distances: Distances, weights: np.ndarray, low: int, high: int, shift
     return tally
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _tally_strip(
     strip: np.ndarray, weights: np.ndarray, low: int, high: int, shift: int, counts: np.ndarray, sums: np.ndarray
 ) -> None:

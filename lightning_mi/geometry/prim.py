@@ -1,8 +1,8 @@
 """The exact minimum spanning tree of a narrow layer, by Prim's algorithm in O(nd) memory."""
 
 import numpy as np
-from numba import njit
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import as_columns, exact_square, exact_squares, squares_from
 from lightning_mi.geometry.tree import Tree
 
@@ -26,7 +26,7 @@ def prim(points: np.ndarray) -> Tree:
     return Tree.from_squares(ends, exact_squares(points, *np.ascontiguousarray(ends.T)))
 
 
-@njit(cache=True, fastmath={"contract"})
+@compiled(fastmath={"contract"})
 def _grow(
     points: np.ndarray,
     columns: np.ndarray,
@@ -80,7 +80,7 @@ def _grow(
     return ends
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _known(points: np.ndarray, point: int, source: int, sources: np.ndarray, squares: np.ndarray) -> float:
     """`exact_square`, remembered: on a lattice the same candidates tie at every step."""
     if sources[point] != source:

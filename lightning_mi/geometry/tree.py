@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
+
+from lightning_mi.compiling import compiled
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Tree:
         return (np.cumsum(roots == np.arange(len(roots))) - 1)[roots]
 
 
-@njit(cache=True)
+@compiled()
 def join(roots: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Merge components along edges, leaving each point's root in `roots`. Says which edges merged two."""
     merged = np.zeros(len(ends), np.bool_)
@@ -50,7 +51,7 @@ def join(roots: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return merged
 
 
-@njit(cache=True)
+@compiled()
 def _root(roots: np.ndarray, point: int) -> int:
     while roots[point] != point:
         roots[point] = roots[roots[point]]
@@ -58,7 +59,7 @@ def _root(roots: np.ndarray, point: int) -> int:
     return point
 
 
-@njit(cache=True)
+@compiled()
 def _growing(ends: np.ndarray, sizes: np.ndarray, least: int) -> np.ndarray:
     roots, kept = np.arange(len(sizes)), np.zeros(len(ends), np.bool_)
     for edge in range(len(ends)):
@@ -69,7 +70,7 @@ def _growing(ends: np.ndarray, sizes: np.ndarray, least: int) -> np.ndarray:
     return kept
 
 
-@njit(cache=True)
+@compiled()
 def _entropies(ends: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     roots, total = np.arange(len(sizes)), sizes.sum()
     terms = sizes / total * np.log2(total / sizes)

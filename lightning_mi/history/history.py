@@ -1,34 +1,53 @@
 """The History of a run."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from lightning_mi.files import Folder
-from lightning_mi.history.finding import find_history
-from lightning_mi.history.loading import check_replaceable, check_version, load_folder
+from lightning_mi.history.loading import check_replaceable, check_version, load_folder, read_meta
+from lightning_mi.history.locating import find_history
 from lightning_mi.history.reading import LayerReading, Value
 from lightning_mi.history.saving import FORMAT_VERSION, FolderWriter
-from lightning_mi.history.table import Table
+from lightning_mi.history.table import Key, Table
+from lightning_mi.observation import Moment
+from lightning_mi.quantities import ONLY_TARGET, declared
+
+
+class SplitFacts(NamedTuple):
+    """What stays the same along all curves of a split.
+
+    Attributes:
+        num_samples: The number of rows.
+        label_entropy: H(Y) in bits; None without labels.
+        label_digest: A checksum of the rows' classes; None without labels, or if it is not known.
+        widths: The units of each layer, in execution order.
+    """
+
+    num_samples: int
+    label_entropy: float | None
+    label_digest: int | None
+    widths: dict[str, int]
 
 
 class History:
     """Every measurement of a run.
 
     Attributes:
-        meta: What `meta.json` holds: the format version, settings, library versions, and for each split
+        meta: What `meta.json` holds: the format version, settings, library versions, units, and for each split
             its sample size, H(Y), and layers in execution order with their widths and radii.
         folder: Where it was loaded from, which is where its snapshots are looked for; None otherwise.
 
     >>> history = History()
     >>> history.describe("val", num_samples=8, label_entropy=1.0)
-    >>> history.record(0, 0, {"val": {"fc": LayerReading({("kernel", "i_xt"): Value(2.5)}, width=3)}})
+    >>> history.record(0, 0, {"val": {"fc": LayerReading({("decoder", "i_ty"): Value(0.5)}, width=3)}})
     >>> history.to_frame()
-       epoch  step split layer estimator quantity  value  saturated
-    0    0.0     0   val    fc    kernel     i_xt    2.5      False
+       epoch  step split layer estimator quantity  value  saturated target
+    0    0.0     0   val    fc   decoder     i_ty    0.5      False  label
     """
 
     def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
@@ -37,28 +56,71 @@ class History:
             "settings": dict(settings or {}),
             "splits": {},
             "versions": {name: version(name) for name in ("lightning-mi", "lightning", "torch", "numpy")},
+            "units": {},
+            "clock": "epoch",
         }
-        self.tables = {
-            "history": Table("split", "layer", "estimator", "quantity", flagged=True),
+        self._tables = {
+            "history": Table("split", "layer", "estimator", "quantity", flagged=True, trailing=["target"]),
             "radii": Table("split", "layer", "clusters"),
             "loss": Table(),
         }
         self.folder: str | None = None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that it was measured with."""
+        return self.meta["settings"]
+
+    @property
+    def splits(self) -> dict[str, SplitFacts]:
+        """Each split's sample size, H(Y) and layers."""
+        return {
+            split: SplitFacts(
+                facts["num_samples"],
+                facts["label_entropy"],
+                facts.get("label_digest"),
+                {name: layer["width"] for name, layer in facts["layers"].items()},
+            )
+            for split, facts in self.meta["splits"].items()
+        }
+
+    @property
+    def moments(self) -> list[Moment]:
+        """The epoch and step of each measurement."""
+        return [Moment(*moment) for moment in self._tables["history"].moments]
+
+    @property
+    def clock(self) -> str:
+        """What the `epoch` column counts: "epoch", or "step" in a run whose epochs are not known."""
+        return self.meta["clock"]
+
+    @clock.setter
+    def clock(self, clock: str) -> None:
+        self.meta["clock"] = clock
+
+    def columns(self, start: int = 0) -> tuple[list[Key], np.ndarray, np.ndarray]:
+        """The series as (split, layer, estimator, quantity, target), their values and their saturation marks.
+
+        Both arrays have a column for each series, and a row for each measurement from number `start` on. A
+        missing value is NaN.
+        """
+        return self._tables["history"].series, *self._tables["history"].dense(start)
+
     def __len__(self) -> int:
         """The number of measurements."""
-        return len(self.tables["history"].moments)
+        return len(self._tables["history"].moments)
 
     def __repr__(self) -> str:
         return f"History({len(self)} measurements of splits {list(self.meta['splits'])})"
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a value: epoch, step, split, layer, estimator, quantity, value, saturated.
+        """One row for each value: epoch, step, split, layer, estimator, quantity, value, saturated, target.
 
         `epoch` counts finished epochs, with fractions inside one, and `step` is the trainer's
-        `global_step`. Values are in bits, but for scales and norms. Layers stand in execution order.
+        `global_step`. Each quantity's unit is in `meta["units"]`. `target` names the labels that a value is
+        about, and is empty for a value that needs none. Layers stand in execution order.
         """
-        frame = self.tables["history"].frame()
+        frame = self._tables["history"].frame()
         layers = [(split, name) for split, facts in self.meta["splits"].items() for name in facts["layers"]]
         rank = {layer: place for place, layer in enumerate(layers)}
         frame["rank"] = [rank.get(layer, len(rank)) for layer in zip(frame.split, frame.layer, strict=True)]
@@ -67,20 +129,22 @@ class History:
     def radius_frame(self) -> pd.DataFrame:
         """epoch, step, split, layer, clusters, radius: the least DBSCAN radius that leaves at most that
         many clusters. Empty if no estimator needed the spanning tree."""
-        return self.tables["radii"].frame().rename(columns={"value": "radius"})
+        return self._tables["radii"].frame().rename(columns={"value": "radius"})
 
     def loss_frame(self) -> pd.DataFrame:
         """epoch, step, loss: the mean training loss since the measurement before."""
-        return self.tables["loss"].frame().rename(columns={"value": "loss"})
+        return self._tables["loss"].frame().rename(columns={"value": "loss"})
 
-    def describe(self, split: str, num_samples: int, label_entropy: float | None) -> None:
-        """Note a split's sample size and its H(Y) in bits, None without labels."""
+    def describe(
+        self, split: str, num_samples: int, label_entropy: float | None, label_digest: int | None = None
+    ) -> None:
+        """Note a split's sample size and its H(Y) in bits, None without labels. See `SplitFacts`."""
         facts = self.meta["splits"].setdefault(split, {"layers": {}})
-        facts.update(num_samples=num_samples, label_entropy=label_entropy)
+        facts.update(num_samples=num_samples, label_entropy=label_entropy, label_digest=label_digest)
 
     def calibrations(self, split: str, layer: str) -> dict[str, dict[str, float]]:
         """By estimator, what it has learnt from a layer, such as {"dbscan": {"eps": 0.1}}."""
-        return self.meta["splits"][split]["layers"].get(layer, {}).get("calibrations", {})
+        return self.meta["splits"].get(split, {}).get("layers", {}).get(layer, {}).get("calibrations", {})
 
     def record(
         self, epoch: float, step: int, readings: Mapping[str, Mapping[str, LayerReading]], loss: float | None = None
@@ -89,7 +153,7 @@ class History:
         values, radii = {}, {}
         for split, layers in readings.items():
             for layer, reading in layers.items():
-                values.update({(split, layer, *key): value for key, value in reading.values.items()})
+                values.update({self._declare(split, layer, *key): value for key, value in reading.values.items()})
                 radii.update({(split, layer, count): Value(r) for count, r in reading.radii.items()})
                 if reading.width is not None:
                     known = self.meta["splits"][split]["layers"]
@@ -102,17 +166,22 @@ class History:
             known = self.meta["splits"][split]["layers"]
             if known.keys() <= layers.keys():
                 self.meta["splits"][split]["layers"] = {name: known[name] for name in layers if name in known}
-        self.tables["history"].add(epoch, step, values)
-        self.tables["radii"].add(epoch, step, radii)
-        self.tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})
+        self._tables["history"].add(epoch, step, values)
+        self._tables["radii"].add(epoch, step, radii)
+        self._tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})
 
     def save(self, folder: Folder) -> None:
         """Write `history.csv`, `radii.csv`, `loss.csv` and `meta.json` into a folder.
 
         A History that is there is replaced in one step. Other files of those names are refused.
         """
-        check_replaceable(folder, self.tables)
-        FolderWriter(folder).write(self.meta, self.tables)
+        check_replaceable(folder, self._tables)
+        self.saver(folder)()
+
+    def saver(self, folder: Folder) -> Callable[[], None]:
+        """A function that brings a folder up to date with this History, writing only what is new."""
+        writer = FolderWriter(folder)
+        return lambda: writer.write(self.meta, self._tables)
 
     @classmethod
     def load(cls, folder: Folder) -> "History":
@@ -123,12 +192,13 @@ class History:
         """
         history = cls()
         history.folder = find_history(folder)
-        history.meta = load_folder(history.folder, history.tables)
-        return history
+        meta = read_meta(history.folder)
+        stored = history._stored_tables(meta["format_version"])
+        return history._taking(load_folder(history.folder, meta, stored), stored)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole History as built-in types and tensors."""
-        tables = {name: table.state() for name, table in self.tables.items()}
+        tables = {name: table.state() for name, table in self._tables.items()}
         return {"meta": copy.deepcopy(self.meta), "tables": tables}
 
     @classmethod
@@ -136,7 +206,26 @@ class History:
         """The inverse of `state_dict`."""
         check_version(state["meta"]["format_version"], "The checkpoint's history")
         history = cls()
-        history.meta = copy.deepcopy(state["meta"])
-        for name, table in history.tables.items():
+        stored = history._stored_tables(state["meta"]["format_version"])
+        for name, table in stored.items():
             table.restore(state["tables"][name])
-        return history
+        return history._taking(copy.deepcopy(state["meta"]), stored)
+
+    def _stored_tables(self, format_version: int) -> dict[str, Table]:
+        """Empty tables with the columns that a format has."""
+        if format_version == 1:
+            return self._tables | {"history": Table("split", "layer", "estimator", "quantity", flagged=True)}
+        return self._tables
+
+    def _taking(self, meta: dict[str, Any], stored: Mapping[str, Table]) -> "History":
+        """Take over stored content, in the present format. Format 1 had no targets and no units."""
+        self.meta |= meta | {"format_version": FORMAT_VERSION}
+        if meta["format_version"] == 1:
+            self._tables["history"].adopt(stored["history"], lambda key: self._declare(*key))
+        return self
+
+    def _declare(self, split: str, layer: str, estimator: str, quantity: str) -> Key:
+        """Note a series' unit, and give its key."""
+        kind = declared(estimator, quantity)
+        self.meta["units"][f"{estimator}/{quantity}"] = kind.unit
+        return split, layer, estimator, quantity, ONLY_TARGET if kind.needs_target else ""

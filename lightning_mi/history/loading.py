@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -17,12 +17,10 @@ _BOOKKEEPING = ("order", "rows", "tables", "staged")
 _ADVICE = "Restore the original, and edit a copy or the table from History.to_frame()."
 
 
-def check_version(found: int, source: str) -> None:
+def check_version(found: int, source: str, newest: int = FORMAT_VERSION) -> None:
     """Refuse what a later release wrote."""
-    if found > FORMAT_VERSION:
-        raise ValueError(
-            f"{source} has format {found}, and this lightning_mi reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+    if found > newest:
+        raise ValueError(f"{source} has format {found}, and this lightning_mi reads up to {newest}. Upgrade it.")
 
 
 def read_meta(folder: files.Folder) -> dict[str, Any]:
@@ -56,9 +54,8 @@ def _is_whole(meta: Mapping[str, Any]) -> bool:
         return False
 
 
-def load_folder(folder: files.Folder, tables: Mapping[str, Table]) -> dict[str, Any]:
-    """Fill empty `tables` from a History's folder, and return its meta data."""
-    meta = read_meta(folder)
+def load_folder(folder: files.Folder, meta: Mapping[str, Any], tables: Mapping[str, Table]) -> dict[str, Any]:
+    """Fill empty `tables` from the folder whose `meta.json` is `meta`, and return the History's part of that."""
     contents = {name: _read_table(folder, name, meta.get("staged")) for name in tables}
     still_training = read_meta(folder) != meta
     for name, table in tables.items():
@@ -99,7 +96,7 @@ def _written(meta: Mapping[str, Any], name: str, folder: files.Folder) -> tuple[
 
 def _fill(table: Table, text: str, series: list[Key], written: Fingerprint, source: str) -> int:
     """Fill a table with the committed rows, and count the lines after them."""
-    lines, parser = data_lines(text, table.columns, source), RowParser(table, series, source)
+    lines, parser = data_lines(text, table.parsed_columns, source), RowParser(table, series, source)
     rows = as_arrays(map(parser.parse, islice(lines, written.rows)))
     found, tail = Fingerprint().adding(rows), list(lines)
     if found.rows < written.rows:
@@ -132,7 +129,7 @@ def _fill(table: Table, text: str, series: list[Key], written: Fingerprint, sour
     return len(tail)
 
 
-def check_replaceable(folder: files.Folder, tables: Mapping[str, Table]) -> None:
+def check_replaceable(folder: files.Folder, tables: Iterable[str]) -> None:
     """Refuse to save over files that have a History's names and are not one."""
     system, root = files.locate(folder)
     names = ["meta.json", *(f"{name}.csv" for name in tables)]

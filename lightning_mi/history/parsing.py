@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from lightning_mi.history.cells import unescape
+from lightning_mi.history.escaping import unescape
 from lightning_mi.history.table import Key, Rows, Table
 
 Line = tuple[int, list[str]]

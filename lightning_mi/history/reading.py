@@ -11,6 +11,13 @@ class Value(NamedTuple):
     saturated: bool = False
 
 
+class Problem(NamedTuple):
+    """Why values are missing: a sentence, and the estimator's name if only its values are."""
+
+    text: str
+    estimator: str | None = None
+
+
 @dataclass
 class LayerReading:
     """One layer at one moment.
@@ -21,7 +28,7 @@ class LayerReading:
         random: Whether two passes of the same inputs differed.
         radii: For some cluster counts, the least DBSCAN radius that leaves no more clusters.
         calibrations: By estimator, what it has learnt from this layer so far.
-        problems: Why values are missing, a sentence each.
+        problems: Why values are missing.
     """
 
     values: dict[tuple[str, str], Value] = field(default_factory=dict)
@@ -29,4 +36,4 @@ class LayerReading:
     random: bool = False
     radii: dict[int, float] = field(default_factory=dict)
     calibrations: dict[str, dict[str, float]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)

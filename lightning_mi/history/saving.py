@@ -6,14 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lightning_mi import files
-from lightning_mi.history.cells import escape
-from lightning_mi.history.finding import FOLDER_NAME
+from lightning_mi.history.escaping import escape
 from lightning_mi.history.fingerprint import Fingerprint
 from lightning_mi.history.table import Rows, Table
 
-__all__ = ["FOLDER_NAME", "FORMAT_VERSION", "FolderWriter"]
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Written(NamedTuple):
@@ -74,7 +71,7 @@ class FolderWriter:
                     system.rm_file(f"{root}/{name}.{suffix}")
             raise
         for name in contents:
-            system.mv(f"{root}/{name}.{suffix}", f"{root}/{name}")
+            files.move(f"{self.folder}/{name}.{suffix}", f"{self.folder}/{name}")
 
     def _commit(self, record: Mapping[str, Any]) -> None:
         files.write(self.folder, "meta.json", json.dumps(record).encode())
@@ -85,9 +82,12 @@ class FolderWriter:
 
 
 def _encode(table: Table, rows: Rows, header: bool) -> bytes:
-    keys = ["".join(f"{escape(str(part))}," for part in key) for key in table.series]
-    ends = (",False\n", ",True\n") if "saturated" in table.columns else ("\n", "\n")
+    cells = [[f",{escape(str(part))}" for part in key] for key in table.series]
+    keys, lasts = (
+        ["".join(some[part]) for some in cells] for part in (slice(table.leading), slice(table.leading, None))
+    )
+    flags = (",False", ",True") if "saturated" in table.columns else ("", "")
     lines = [",".join(table.columns) + "\n"] if header else []
     for epoch, step, place, value, flag in zip(*(column.tolist() for column in rows), strict=True):
-        lines.append(f"{epoch!r},{step},{keys[place]}{value!r}{ends[flag]}")
+        lines.append(f"{epoch!r},{step}{keys[place]},{value!r}{flags[flag]}{lasts[place]}\n")
     return "".join(lines).encode()

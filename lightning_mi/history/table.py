@@ -1,6 +1,6 @@
 """A growing table of series over training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +26,15 @@ class Rows(NamedTuple):
 class Table:
     """One value per series and moment, where a moment is an (epoch, step) and a series has a key.
 
+    The key's `leading` columns stand before the value, and its `trailing` ones after it.
+
     Moments are dense rows with NaN for a missing value, which keeps a checkpoint at nine bytes a value.
     """
 
-    def __init__(self, *key_columns: str, flagged: bool = False) -> None:
-        self.key_columns = key_columns
-        self.columns = ["epoch", "step", *key_columns, "value", *(["saturated"] if flagged else [])]
+    def __init__(self, *leading: str, flagged: bool = False, trailing: Sequence[str] = ()) -> None:
+        self.key_columns, self.leading = (*leading, *trailing), len(leading)
+        self.columns = ["epoch", "step", *leading, "value", *(["saturated"] if flagged else []), *trailing]
+        self.parsed_columns = ["epoch", "step", *self.key_columns, "value", *(["saturated"] if flagged else [])]
         self.moments: list[tuple[float, int]] = []
         self._series: dict[Key, int] = {}
         self._values: list[np.ndarray] = []
@@ -51,6 +54,11 @@ class Table:
     def series(self) -> list[Key]:
         """The keys, in the order in which they first appeared."""
         return list(self._series)
+
+    def adopt(self, other: "Table", rename: Callable[[Key], Key]) -> None:
+        """Replace the content with that of a table whose series have other keys."""
+        self.moments, self._values, self._flags = other.moments, other._values, other._flags
+        self._series = {rename(key): place for key, place in other._series.items()}
 
     def dense(self, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Values and flags from moment `start` on, as (moments, series) arrays."""
@@ -90,18 +98,19 @@ class Table:
         return frame.astype({column: _NUMERIC.get(column, str) for column in self.columns})
 
     def state(self) -> dict[str, Any]:
-        """Built-in types and tensors that `restore` takes."""
+        """Built-in types and tensors that `restore` takes. Doubles are stored as their bits, since MPS has none."""
         values, flags = self.dense()
         return {
-            "moments": torch.tensor(self.moments, dtype=torch.float64, device="cpu"),
+            "moments": torch.tensor(self.moments, dtype=torch.float64, device="cpu").view(torch.int64),
             "series": [list(key) for key in self._series],
-            "values": torch.from_numpy(values),
+            "values": torch.from_numpy(values.view(np.int64)),
             "saturated": torch.from_numpy(flags),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Replace the content with that of a `state`."""
-        self.moments = [(epoch, int(step)) for epoch, step in state["moments"].tolist()]
+        moments, values = (state[key].cpu().numpy().view(np.float64) for key in ("moments", "values"))
+        self.moments = [(epoch, int(step)) for epoch, step in moments.tolist()]
         self._series = {tuple(key): place for place, key in enumerate(state["series"])}
-        self._values = list(state["values"].cpu().numpy())
+        self._values = list(values)
         self._flags = list(state["saturated"].cpu().numpy())

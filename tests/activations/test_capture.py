@@ -1,5 +1,6 @@
 """`capture` on plain modules: which layers, how they are pooled, and that nothing else changes."""
 
+import array
 import weakref
 
 import numpy as np
@@ -160,13 +161,14 @@ def test_a_deep_model_gives_twelve_layers_from_first_to_last():
 
 
 def test_large_maps_are_held_for_one_batch_only():
-    alive, most = weakref.WeakSet(), []
+    # A list would be put back after each pass, and an array of the standard library's is not.
+    alive, most = [], array.array("i")
 
     class Large(nn.Module):
         def forward(self, x):
-            most.append(len(alive))
+            most.append(sum(storage() is not None for storage in alive))
             maps = x[:, :, None, None].repeat(1, 1, 112, 112)
-            alive.add(maps.untyped_storage())
+            alive.append(weakref.ref(maps.untyped_storage()))
             return maps
 
     found = capture(nn.Sequential(Large()), X[:16], "0", batch_size=2)

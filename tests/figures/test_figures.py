@@ -14,6 +14,7 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import DBSCAN
 
 from lightning_mi import History, analyze, figures
+from lightning_mi.observation import Moment, Observation
 from lightning_mi.snapshots import list_snapshots, save_snapshot
 
 
@@ -201,7 +202,7 @@ def test_points_by_label_and_by_cluster(logs):
 @pytest.mark.filterwarnings("error")
 def test_points_of_narrow_and_dead_layers(written, tmp_path, width):
     written({"a": {"kernel/i_xt": [0]}}, [0]).save(tmp_path)
-    save_snapshot(tmp_path, 0, 0, 0, "val", {"a": torch.zeros(9, width)}, None, {})
+    save_snapshot(tmp_path, 0, Observation(Moment(0, 0), "val", {"a": torch.zeros(9, width)}))
     figure = figures.points(tmp_path, "a", eps=1)
     render(figure)
     assert figure.axes[0].get_title() == "a, epoch 0\n1 cluster at ε = 1"

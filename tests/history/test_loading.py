@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from lightning_mi import History
-from lightning_mi.history.finding import find_histories
+from lightning_mi.history.locating import find_histories
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import errno
 import io
 import itertools
 import json
+import os
 import warnings
 
 import pandas as pd
@@ -12,7 +13,6 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_mi import History, files
 from lightning_mi.history import LayerReading, Value
-from lightning_mi.history.saving import FolderWriter
 
 AWKWARD = ["=cmd", "+1", "-x", "@a", "'quoted", " pad ", "\t=1", "1.10", "1.1", "007", "1e3", "dec1", "TRUE"]
 AWKWARD += ["NA", "nan", "3", 'a,"b"', "a;b", "two\nlines", "cr\rhere", "größe", "Fc", "fc", ""]
@@ -32,7 +32,7 @@ def test_round_trip_is_exact(grow, same, tmp_path):
         "meta.json",
         "radii.csv",
     ]
-    plain = pd.read_csv(tmp_path / "history.csv")
+    plain = pd.read_csv(tmp_path / "history.csv", keep_default_na=False)
     pd.testing.assert_frame_equal(plain, history.to_frame())
 
 
@@ -84,10 +84,12 @@ def test_a_save_writes_as_much_late_as_early(grow, tmp_path, monkeypatch):
     for name in ("write", "append"):
         real = getattr(files, name)
         monkeypatch.setattr(files, name, lambda *a, real=real: (sizes.append(len(a[2])), real(*a)))
-    history, writer, totals = grow(0), FolderWriter(tmp_path), []
+    history, totals = grow(0), []
+    save = history.saver(tmp_path)
     for _ in range(150):
         sizes.clear()
-        writer.write(grow(1, history).meta, history.tables)
+        grow(1, history)
+        save()
         totals.append(sum(sizes))
     assert totals[-1] < 1.15 * totals[2]
     assert History.load(tmp_path).to_frame().equals(history.to_frame())
@@ -100,9 +102,11 @@ def test_a_save_that_stops_anywhere_leaves_one_whole_history(grow, same, tmp_pat
     outcomes = set()
     for stop in itertools.count():
         folder, calls = tmp_path / str(stop), itertools.count()
-        writer = FolderWriter(folder)
-        writer.write(old.meta, old.tables)
-        writer = FolderWriter(folder) if rewriting else writer
+        growing = grow(3)
+        save = growing.saver(folder)
+        save()
+        grow(1, growing)
+        save = new.saver(folder) if rewriting else save
 
         def stopping(real, calls=calls, stop=stop):
             def call(*arguments, **options):
@@ -115,10 +119,10 @@ def test_a_save_that_stops_anywhere_leaves_one_whole_history(grow, same, tmp_pat
             return call
 
         with monkeypatch.context() as patch:
-            for owner, name in [(LocalFileSystem, "pipe_file"), (LocalFileSystem, "mv"), (files, "append")]:
+            for owner, name in [(LocalFileSystem, "pipe_file"), (os, "replace"), (files, "append")]:
                 patch.setattr(owner, name, stopping(getattr(owner, name)))
             try:
-                writer.write(new.meta, new.tables)
+                save()
                 break
             except type(failure):
                 pass
@@ -126,16 +130,18 @@ def test_a_save_that_stops_anywhere_leaves_one_whole_history(grow, same, tmp_pat
             loaded = History.load(folder)
         assert same(loaded, old) or same(loaded, new)
         outcomes.add(same(loaded, new))
-        writer.write(new.meta, new.tables)
+        save()
         assert same(History.load(folder), new)
     assert outcomes == ({False, True} if rewriting else {False})
 
 
 def test_a_file_changed_during_training_is_written_afresh(grow, same, tmp_path):
-    history, writer = grow(2), FolderWriter(tmp_path)
-    writer.write(history.meta, history.tables)
+    history = grow(2)
+    save = history.saver(tmp_path)
+    save()
     pd.read_csv(tmp_path / "history.csv").to_csv(tmp_path / "history.csv", sep=";")
-    writer.write(grow(1, history).meta, history.tables)
+    grow(1, history)
+    save()
     assert same(History.load(tmp_path), history)
 
 

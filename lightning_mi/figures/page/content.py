@@ -16,7 +16,7 @@ from lightning_mi.history import History
 
 def page_content(runs: Mapping[str, History]) -> dict[str, Any]:
     """Each split of each run, and then the means of those that can be averaged."""
-    splits = list(dict.fromkeys(split for run in runs.values() for split in run.meta["splits"]))
+    splits = list(dict.fromkeys(split for run in runs.values() for split in run.splits))
     splits.sort(key=lambda split: split != "val")
     means, singles, notes = [], [], []
     for split in splits:

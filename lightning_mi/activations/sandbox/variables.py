@@ -1,0 +1,138 @@
+"""Finding the state that code reaches by name: global, class and closure variables.
+
+Walking from a model cannot tell which code it will run. So each function is looked at just before its first call.
+"""
+
+import dis
+import functools
+import gc
+import site
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from lightning_mi.activations.sandbox.randomness import GENERATORS
+from lightning_mi.activations.sandbox.reachable import is_foreign
+
+_UNSET: Any = object()
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+
+
+class Variable(NamedTuple):
+    """A name in a module's globals, in a class or in a closure's cell, and the value that it had."""
+
+    owner: Any
+    name: str
+    value: Any
+
+    @classmethod
+    def of(cls, owner: Any, name: str) -> "Variable":
+        """The variable as it is now."""
+        if isinstance(owner, types.CellType):
+            return cls(owner, name, getattr(owner, name) if _is_filled(owner) else _UNSET)
+        return cls(owner, name, (owner if isinstance(owner, dict) else vars(owner)).get(name, _UNSET))
+
+    def put(self, value: Any) -> None:
+        """Give it a value, or remove it."""
+        if isinstance(self.owner, dict):
+            self.owner.pop(self.name) if value is _UNSET else self.owner.update({self.name: value})
+        else:
+            delattr(self.owner, self.name) if value is _UNSET else setattr(self.owner, self.name, value)
+
+    def restore(self) -> None:
+        """Put the saved value back, unless the new one is code, as after an import that happens only once."""
+        now = Variable.of(self.owner, self.name).value
+        if now is not self.value and not is_code(now):
+            self.put(self.value)
+
+
+def is_code(value: Any) -> bool:
+    """Whether a value is a function, a class or a module."""
+    return isinstance(value, types.FunctionType | types.BuiltinFunctionType | type | types.ModuleType)
+
+
+def is_installed(module_name: str) -> bool:
+    """Whether a module came with a library. Its globals hold plugins and caches, which must not be rewound."""
+    return (getattr(sys.modules.get(module_name), "__file__", None) or "").startswith(_INSTALLED)
+
+
+def named_variables(frame: types.FrameType) -> list[Variable]:
+    """The globals that a function names, those that it names in the modules among them, and the cells it rebinds."""
+    code, names = frame.f_code, frame.f_code.co_names
+    found = [Variable.of(frame.f_globals, name) for name in names]
+    modules: set[int] = set()
+    for variable in found:
+        module = variable.value
+        if isinstance(module, types.ModuleType) and not _is_foreign_code(module.__name__) and id(module) not in modules:
+            modules.add(id(module))
+            found += [Variable.of(vars(module), name) for name in names if name in vars(module)]
+    if _rebinds_a_cell(code):
+        functions = [one for one in gc.get_referrers(code) if isinstance(one, types.FunctionType)]
+        found += [Variable.of(cell, "cell_contents") for one in functions for cell in one.__closure__ or ()]
+    return found
+
+
+def generators_in(values: Iterable[Any]) -> Iterator[Any]:
+    """The random generators among some values, or among the attributes of those that are a library's objects."""
+    for value in values:
+        if issubclass(type(value), GENERATORS):
+            yield value
+        elif type(value).__dictoffset__ and not is_foreign(type(value).__module__) and not is_code(value):
+            yield from (one for one in vars(value).values() if issubclass(type(one), GENERATORS))
+
+
+@contextmanager
+def before_first_calls(look: Callable[[types.FrameType], None], called: set[Any]) -> Iterator[None]:
+    """Show `look` each function that this thread is about to run, but for the frameworks' and those `called` before."""
+
+    def on_event(frame: types.FrameType, event: str, _: Any) -> None:
+        # Hashing a code object is slow, and hashing its place is not.
+        if event == "call" and (key := (frame.f_code.co_filename, id(frame.f_code))) not in called:
+            if _is_foreign_code(frame.f_globals.get("__name__")):
+                called.add(key)
+            elif not _is_importing(frame):
+                called.add(key)
+                look(frame)
+
+    # A debugger or a coverage tool keeps its tracing function, if the profiling one is free.
+    by_profile = sys.gettrace() is not None and sys.getprofile() is None
+    install: Callable[[Any], None] = sys.setprofile if by_profile else sys.settrace
+    before = None if by_profile else sys.gettrace()
+    install(on_event)
+    try:
+        yield
+    finally:
+        install(before)
+
+
+def _is_foreign_code(module_name: str | None) -> bool:
+    """The standard library's containers are followed, but its variables are not the user's either."""
+    package = str(module_name).partition(".")[0]
+    return (
+        is_foreign(module_name) or package in ("collections", "types", "argparse") or package.startswith("namedtuple_")
+    )
+
+
+def _is_importing(frame: types.FrameType) -> bool:
+    """Whether a module is being imported inside the watched code. What that sets up must stay."""
+    caller: types.FrameType | None = frame
+    while caller and not caller.f_globals.get("__name__", "").startswith("lightning_mi."):
+        if caller.f_code.co_name == "<module>" and caller.f_globals is caller.f_locals:
+            return True
+        caller = caller.f_back
+    return False
+
+
+@functools.lru_cache(4096)
+def _rebinds_a_cell(code: types.CodeType) -> bool:
+    steps = dis.get_instructions(code) if code.co_freevars else ()
+    return any(step.opname == "STORE_DEREF" and step.argval in code.co_freevars for step in steps)
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        return cell.cell_contents is not _UNSET
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""The hosts: each ties one training framework to the core in `tracker`."""

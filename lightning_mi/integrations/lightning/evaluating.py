@@ -1,0 +1,73 @@
+"""One `trainer.validate` or `trainer.test`: a single measurement, in a History and a folder of its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning_mi.history import History
+from lightning_mi.integrations.lightning.host import TrainerHost, check_strategy, evaluated_sources
+from lightning_mi.observation import Moment
+from lightning_mi.tracker.checkpoints import finished_epochs
+from lightning_mi.tracker.measurer import Measurer, check_model
+from lightning_mi.tracker.messages import Messages
+from lightning_mi.tracker.probes.sources import Source
+from lightning_mi.tracker.schedule import Schedule
+from lightning_mi.tracker.settings import Settings
+from lightning_mi.tracker.state import RunState
+
+
+class Evaluation:
+    """Measures after the loop's last batch, when the user's own files are closed. It never raises."""
+
+    def __init__(self, trainer: Any, settings: Settings, stage: str, suffix: str) -> None:
+        self._trainer, self._stage, self._suffix = trainer, "test" if stage == "test" else "validate", suffix
+        # The loader under evaluation takes the place of the fit's "train" and "val".
+        given = {split: data for split, data in (settings.data or {}).items() if not isinstance(data, str)}
+        own = {} if len(given) == len(settings.data or ()) else {self._stage: self._stage}
+        self._settings = replace(settings, data=own | given or None, gradients=False)
+        self._state = RunState(History(self._settings.as_json()))
+        self._messages, self._has_begun = Messages(trainer.is_global_zero), False
+        self._checkpoint: tuple[float, int] | None = None
+        self._measurer: Measurer | None = None
+
+    def note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take the moment from the checkpoint that is evaluated, since the Trainer does not."""
+        self._checkpoint = finished_epochs(checkpoint) or checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
+
+    def before_evaluated_batch(self, batch: Any, index: int, loader: int) -> None:
+        """Draw the probe, or show a stream its batch."""
+        if not self._has_begun:
+            self._has_begun = True
+            with self._messages.surviving(f"measure the model in trainer.{self._stage}"):
+                check_strategy(self._trainer)
+                check_model(self._trainer.lightning_module, self._settings)
+                host = _EvaluationHost(self._trainer, self._stage, self._suffix)
+                self._measurer = Measurer(host, self._settings, self._state, evaluation=True)
+        if self._measurer:
+            self._measurer.splits.offer("val", loader, batch)
+
+    def finish(self) -> History | None:
+        """The measurement, if there is one."""
+        if self._measurer is None:
+            return None
+        epoch, step = self._checkpoint or (self._trainer.current_epoch, self._trainer.global_step)
+        self._measurer.splits.complete("val")
+        self._measurer.measure(Moment(float(epoch), step), step)
+        self._measurer.finish()
+        return self._state.history
+
+
+class _EvaluationHost(TrainerHost):
+    def __init__(self, trainer: Any, stage: str, suffix: str) -> None:
+        super().__init__(trainer, f"-{stage}{suffix}")
+        self._stage = stage
+
+    def own_sources(self) -> Sequence[Source]:
+        trainer = self._trainer
+        return evaluated_sources(self._stage, trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+
+    def planned_measurements(self, schedule: Schedule) -> int | None:
+        return None
+
+    def remarks(self) -> list[str]:
+        return []

@@ -1,0 +1,153 @@
+"""A Lightning Trainer as a host: its module's steps, its loaders, its loggers and its folder."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_mi.activations.runner import Runner
+from lightning_mi.activations.sandbox import untouched
+from lightning_mi.history.locating import FOLDER_NAME
+from lightning_mi.integrations.lightning import internals
+from lightning_mi.integrations.lightning.packages import TENSORBOARD_LOGGERS
+from lightning_mi.integrations.lightning.replay import Replay, ways
+from lightning_mi.tracker.host import Host, Logger
+from lightning_mi.tracker.probes.indexed import is_indexed
+from lightning_mi.tracker.probes.sources import Source
+from lightning_mi.tracker.ranks import Ranks
+from lightning_mi.tracker.schedule import Schedule
+
+_UNSUPPORTED = {
+    "FSDPStrategy": "it wraps the LightningModule itself, whose step then cannot be replayed",
+    "DeepSpeedStrategy": "its engine owns the weights and the forward pass",
+    "XLAStrategy": "hooks that read activations break up XLA's graphs",
+    "XLAFSDPStrategy": "hooks that read activations break up XLA's graphs",
+}
+_AVERAGERS = {"WeightAveraging", "StochasticWeightAveraging"}
+
+
+def check_strategy(trainer: Trainer) -> None:
+    """Refuse a strategy under which measuring would hang or change training."""
+    for name in _UNSUPPORTED.keys() & _kinds(trainer.strategy):
+        raise ValueError(
+            f"InformationPlaneCallback does not support {name}: {_UNSUPPORTED[name]}. Use strategy='ddp' or "
+            "ModelParallelStrategy, or measure checkpoints with profile()."
+        )
+
+
+class TrainerHost(Host):
+    """The host during `fit`. Its files go to `<log_dir>/information_plane<suffix>`.
+
+    Attributes:
+        epoch: The epoch under which loggers file a measurement. At the end of a fit, the Trainer's is one further.
+    """
+
+    def __init__(self, trainer: Trainer, suffix: str) -> None:
+        ranks = Ranks(trainer.global_rank, trainer.world_size)
+        folder = ranks.from_first(lambda: _folder(trainer, suffix))
+        super().__init__(trainer.lightning_module, folder, ranks, is_first=trainer.is_global_zero)
+        self._trainer, self.epoch = trainer, trainer.current_epoch
+
+    def runners(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> list[Runner]:
+        return [Replay(self._trainer, source.index, way) for way in ways(self._trainer, forward)]
+
+    def gradient_runner(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> Runner:
+        return Replay(self._trainer, source.index, "training_step")
+
+    def own_sources(self) -> Sequence[Source]:
+        """The first validation loader is the default, unless it is too small or a stream that would come late."""
+        trainer, loader = self._trainer, self._trainer.train_dataloader
+        # As a whole number the limit counts batches, and as a float it is a share of them.
+        is_limited = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches < 1
+        train = Source("train", loader, "train", batches=trainer.num_training_batches if is_limited else math.inf)
+        loaders = trainer.val_dataloaders
+        if loaders is None and trainer.limit_val_batches != 0:
+            with untouched(trainer.lightning_module, trainer.datamodule, seed=0):  # type: ignore[attr-defined]
+                loaders = internals.request_val_loaders(trainer)
+        vals = [val for val in evaluated_sources("val", loaders) if is_indexed(val.loader) or trainer.enable_validation]
+        if vals and (_rows(vals[0].loader) > 1 if is_indexed(vals[0].loader) else self._validates_early()):
+            return [*vals, train]
+        return [train, *vals]
+
+    def loggers(self) -> list[Logger]:
+        return [
+            Logger(
+                type(one).__name__,
+                partial(self._log, one),
+                one.experiment if isinstance(one, TENSORBOARD_LOGGERS) else None,
+            )
+            for one in self._trainer.loggers
+        ]
+
+    def show_to_monitors(self, scalars: Mapping[str, float]) -> None:
+        """`self.log` would hold the values back until the epoch's end. MPS cannot load a checkpoint with doubles."""
+        kind = torch.float32 if next(self.model.parameters(), torch.empty(0)).is_mps else torch.float64
+        values = torch.tensor(list(scalars.values()), dtype=kind, device="cpu")
+        self._trainer.callback_metrics.update({key: value.clone() for key, value in zip(scalars, values, strict=True)})
+
+    def planned_measurements(self, schedule: Schedule) -> int | None:
+        trainer = self._trainer
+        epochs, steps = (
+            math.inf if most is None or most < 0 else most for most in (trainer.max_epochs, trainer.max_steps)
+        )
+        return schedule.count(epochs, trainer.num_training_batches / trainer.accumulate_grad_batches, steps)
+
+    def remarks(self) -> list[str]:
+        averages = any(_AVERAGERS & _kinds(callback) for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
+        return ["the curves show the weights that are being trained, not their average"] * averages
+
+    def _log(self, logger: Any, scalars: Mapping[str, float], step: int) -> None:
+        if "MLFlowLogger" in _kinds(logger):
+            # MLflow would drop the colon, which makes `net.1:2` another layer's name.
+            scalars = {re.sub(r"[^\w/. -]", "-", key): value for key, value in scalars.items()}
+        # Rows of a table need their epoch. In TensorBoard it would add points to the user's own curve.
+        logger.log_metrics(
+            {**scalars, **({} if isinstance(logger, TENSORBOARD_LOGGERS) else {"epoch": self.epoch})}, step=step
+        )
+
+    def _validates_early(self) -> bool:
+        trainer = self._trainer
+        if math.isfinite(internals.seconds_to_validation(trainer)):
+            return True
+        batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        in_time = trainer.max_steps < 0 or (trainer.val_check_batch or math.inf) <= batches_left
+        return in_time and trainer.check_val_every_n_epoch in (None, 1)
+
+
+def evaluated_sources(split: str, loaders: Any) -> list[Source]:
+    """A source for each of the loaders that a validation or test loop reads."""
+    loaders = getattr(loaders, "iterables", loaders)
+    loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+    several = isinstance(loaders, list | tuple) and all(isinstance(one, DataLoader) for one in loaders)
+    listed = () if loaders is None else loaders if several else [loaders]
+    return [Source(split, loader, "val", index) for index, loader in enumerate(listed)]
+
+
+def _folder(trainer: Trainer, suffix: str) -> str | None:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return None
+    logger: Any = trainer.logger
+    root = getattr(logger, "log_dir", None)
+    if logger is None:
+        root = trainer.default_root_dir
+    elif root is None:
+        # Such loggers share their save_dir between runs. This is where Lightning puts their checkpoints.
+        version = f"version_{logger.version}" if isinstance(logger.version, int) else str(logger.version or "")
+        root = os.path.join(logger.save_dir or trainer.default_root_dir, logger.name or "", version)
+    root = os.fspath(root)
+    return f"{root if '://' in root else os.path.abspath(root)}/{FOLDER_NAME}{suffix}"
+
+
+def _rows(loader: Any) -> float:
+    dataset = getattr(loader, "dataset", None)
+    return len(dataset) if hasattr(dataset, "__len__") else math.inf  # type: ignore[arg-type]
+
+
+def _kinds(instance: Any) -> set[str]:
+    return {kind.__name__ for kind in type(instance).__mro__}

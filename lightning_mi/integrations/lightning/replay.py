@@ -1,0 +1,134 @@
+"""Running a LightningModule's own step on a probe's batch, as the Trainer would, but to no effect."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor
+
+from lightning_mi.activations.batches import Batch, copy_batch
+from lightning_mi.activations.runner import Runner
+from lightning_mi.activations.sandbox import StepEnded
+from lightning_mi.integrations.lightning import internals
+from lightning_mi.integrations.lightning.packages import MODULES
+
+_MISSING = object()
+
+
+class Backward(StepEnded):
+    """A step has asked for its first backward pass, of `args[0]`."""
+
+
+class Replay(Runner):
+    """One way to run the module: the name of one of its steps, "forward", or the user's function.
+
+    The user's hooks around a step are never called, since they open files and iterate loaders.
+    """
+
+    def __init__(self, trainer: Trainer, loader_index: int, way: str | Callable[[Any, Any], Any]) -> None:
+        self._trainer, self._loader_index, self._way = trainer, loader_index, way
+        self.model = self._module = trainer.lightning_module
+        self.is_guess = way == "forward"
+        self.name = "forward=" if callable(way) else "module(batch[0])" if self.is_guess else way
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self.others = [trainer.datamodule, trainer.optimizers, schedulers]  # type: ignore[attr-defined]
+        parameters = inspect.signature(getattr(self._module, way)).parameters if isinstance(way, str) else {}
+        self._takes_iterator = "dataloader_iter" in parameters
+        self._takes = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+            self._takes = max(self._takes, 2)
+
+    @property
+    def loss_scale(self) -> float:
+        """The GradScaler's, if there is one."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return 1.0 if scaler is None else scaler.get_scale()
+
+    @contextmanager
+    def running(self, *, training: bool = False) -> Iterator[None]:
+        """Nothing is logged or stopped, and the step is left where it would go backward or update."""
+        trainer, module = self._trainer, self._module
+        with ExitStack() as stack:
+            stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
+            setattr(trainer, "training" if training else "testing" if trainer.testing else "validating", True)
+            for name in "loggers", "should_stop":
+                stack.callback(setattr, trainer, name, getattr(trainer, name))
+            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            stack.enter_context(_shadowed(trainer, "save_checkpoint", _ignore))
+            for inner in module.modules():
+                if isinstance(inner, MODULES):
+                    stack.enter_context(_shadowed(inner, "log", _ignore))
+                    stack.enter_context(_shadowed(inner, "manual_backward", _backward))
+            for optimizer in internals.stepping_optimizers(trainer):
+                stack.enter_context(_shadowed(optimizer, "step", _step))
+            yield
+
+    def prepare(self, batch: Batch) -> Any:
+        """Through the precision plugin and the batch transfer hooks, unless it has been already."""
+        data = copy_batch(batch.data, self._module.device, batch.on_device)
+        if batch.transferred:
+            return data
+        data = self._trainer.precision_plugin.convert_input(data)
+        data = internals.before_transfer(self._module, data, self._loader_index)
+        return self._trainer.strategy.batch_to_device(data, dataloader_idx=self._loader_index)
+
+    def run(self, data: Any, index: int) -> Any:
+        """On the unwrapped module: the strategy's own step would shift DDP's buffer broadcasts."""
+        if self._takes_iterator:
+            raise ValueError(f"{self.name} takes a dataloader_iter, so it cannot be run on one batch.")
+        with self._trainer.precision_plugin.val_step_context():
+            if callable(self._way):
+                return self._way(self._module, data)
+            if self.is_guess:
+                return self._module(data[0])
+            return getattr(self._module, self._way)(*(data, index, self._loader_index)[: self._takes])
+
+    def loss(self, data: Any, index: int) -> Tensor:
+        """With manual optimisation, the first loss that goes backward."""
+        try:
+            return super().loss(data, index)
+        except Backward as backward:
+            return backward.args[0]
+
+
+def ways(trainer: Trainer, forward: Callable[[Any, Any], Any] | None) -> list[Any]:
+    """The ways to run the module, to be tried in this order."""
+    if forward is not None:
+        return [forward]
+    steps = ["test_step"] * trainer.testing + ["validation_step", "training_step"]
+    return [*(name for name in steps if _is_overridden(trainer.lightning_module, name)), "forward"]
+
+
+def _is_overridden(module: Any, name: str) -> bool:
+    step = inspect.unwrap(getattr(module, name))
+    return getattr(step, "__func__", step) not in [getattr(kind, name) for kind in MODULES]
+
+
+@contextmanager
+def _shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(instance)
+    before = attributes.get(name, _MISSING)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        if before is not _MISSING:
+            attributes[name] = before
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _backward(loss: Any, *args: Any, **kwargs: Any) -> None:
+    raise Backward(loss)
+
+
+def _step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
+    if closure is not None:
+        closure()
+    raise StepEnded

@@ -1,0 +1,1 @@
+"""Measuring a model as it trains, in any loop. Nothing here knows Lightning: a `Host` stands for the loop."""

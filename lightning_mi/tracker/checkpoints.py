@@ -1,0 +1,237 @@
+"""Files of weights: finding them, putting them in order, and loading them into a model without running their code."""
+
+import glob
+import json
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from lightning_mi.history.locating import natural_order
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
+# Where people put the weights, the step and the epoch in a checkpoint that holds more.
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
+_STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
+# A folder with such files is one checkpoint of Hugging Face's, perhaps in several parts.
+_PARTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
+_NUMBER = re.compile(r"(?<![\d.])\d+(?!\d|\.\d)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The weights of one moment: a file, or a folder of parts. `step` and `epoch` are None where they are not known."""
+
+    path: Path
+    step: int | None = None
+    epoch: float | None = None
+
+    def weights_for(self, model: nn.Module) -> dict[str, Any]:
+        """Its tensors under the model's own names. A ValueError names the file and says why it does not fit."""
+        return _fitted(_weights_in(_load(self.path), self.path), model, self.path)
+
+
+def find_checkpoints(paths: Paths, model: nn.Module) -> list[Checkpoint]:
+    """The checkpoints at some paths in the order of training, each with a step, once all are seen to fit the model."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
+        raise TypeError(
+            "checkpoints must be a file, a folder, a glob or a list of those. Save weights with torch.save."
+        )
+    found = []
+    for path in dict.fromkeys(path for one in given for path in _expand(Path(one))):
+        content = _load(path)
+        _fitted(_weights_in(content, path), model, path)
+        found.append(_dated(path, content))
+    by_step: dict[int | None, Checkpoint] = {}
+    for checkpoint in sorted(_with_steps(found), key=lambda one: one.step or 0):
+        first = by_step.setdefault(checkpoint.step, checkpoint)
+        if first is not checkpoint and not _same(first.weights_for(model), checkpoint.weights_for(model)):
+            raise ValueError(
+                f"{first.path} and {checkpoint.path} are both of step {first.step}, and differ. Give one run's files."
+            )
+    return list(by_step.values())
+
+
+def finished_epochs(content: Mapping[str, Any]) -> float | None:
+    """How many epochs a Lightning checkpoint has behind it, with the fraction of a running one; None if not known."""
+    loop = content.get("loops", {}).get("fit_loop", {})
+    if "epoch_progress" not in loop:
+        return None
+    begun, batches = loop["epoch_progress"]["total"]["ready"], loop["epoch_loop.batch_progress"]
+    running, before = batches["current"]["processed"], batches["total"]["processed"] - batches["current"]["processed"]
+    if batches["is_last_batch"] or not begun:
+        return float(begun)
+    return begun - 1 + min(running * (begun - 1) / before, 1.0) if before and begun > 1 else None
+
+
+def _expand(path: Path) -> list[Path]:
+    if path.is_file() or _parts(path):
+        return [path]
+    if path.is_dir():
+        inside = sorted((one for one in path.iterdir() if not one.name.startswith(".")), key=_by_name)
+        # A History's folder holds probes beside any weights.
+        found = [
+            one
+            for one in inside
+            if _parts(one) or (one.suffix.lower() in _SUFFIXES and not one.name.startswith("probe_"))
+        ]
+        if found or (path / "checkpoints").is_dir():
+            return found or _expand(path / "checkpoints")
+        raise FileNotFoundError(f"{path} holds no {', '.join(_SUFFIXES)} file. Give the folder of the checkpoints.")
+    if matches := sorted(map(Path, glob.glob(str(path))), key=_by_name):
+        return [one for match in matches for one in _expand(match)]
+    raise FileNotFoundError(f"{path} does not exist, and as a glob it matches nothing.")
+
+
+def _parts(path: Path) -> list[Path]:
+    """The files of weights of a folder that is one checkpoint, and not a run's folder with its final model."""
+    inside = list(path.iterdir()) if path.is_dir() else []
+    if any(one.is_dir() and one.name.startswith("checkpoint-") for one in inside):
+        return []
+    return sorted(one for one in inside if _PARTS.fullmatch(one.name))
+
+
+def _by_name(path: Path) -> list[int | str]:
+    return natural_order(str(path))
+
+
+class _Ignored:
+    """Stands in for every class and function that a file names, such as those of its hyperparameters."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _load(path: Path) -> Any:
+    if path.is_dir():
+        weights = {name: t for part in _parts(path) for name, t in _load(part).items()}
+        record = path / "trainer_state.json"
+        facts = json.loads(record.read_bytes()) if record.is_file() else {}
+        return {"state_dict": weights, "global_step": facts.get("global_step"), "epoch": facts.get("epoch")}
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        is_zip = zipfile.is_zipfile(path)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except (
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+        RuntimeError,
+        ValueError,
+        EOFError,
+        LookupError,
+    ) as error:
+        raise ValueError(
+            f"{path} is cut off, is no file of weights, or holds pickled objects, which are never loaded. Save "
+            "torch.save(model.state_dict(), path), or leave the file out."
+        ) from error
+
+
+def _weights_in(content: Any, path: Path) -> Mapping[str, Any]:
+    if isinstance(content, Mapping):
+        for found in *(content.get(key) for key in _WEIGHT_KEYS), content:
+            if isinstance(found, Mapping) and any(isinstance(value, torch.Tensor) for value in found.values()):
+                return found
+    held = (
+        f"has the keys {list(content)[:8]}"
+        if isinstance(content, Mapping)
+        else "is a pickled object, which is never loaded"
+    )
+    raise ValueError(f"{path} holds no state dict: it {held}. Save model.state_dict(), or leave the file out.")
+
+
+def _fitted(stored: Mapping[str, Any], model: nn.Module, path: Path) -> dict[str, Any]:
+    """Names may differ by a wrapper's prefix, tied weights may be stored once, and unsaved buffers may be there."""
+    stored = {_bare(str(name)): value for name, value in stored.items()}
+    state = model.state_dict(keep_vars=True)
+    spare = {_bare(name) for name, _ in model.named_buffers()}
+    tied: dict[int, list[str]] = {}
+    for name, value in state.items():
+        tied.setdefault(id(value), []).append(name)
+
+    def lacking(prefix: str) -> list[str]:
+        return [names[0] for names in tied.values() if not any(prefix + _bare(name) in stored for name in names)]
+
+    ends = ["." + _bare(name) for name in next(iter(tied.values()), [])]
+    prefixes = dict.fromkeys(["", *(key[: 1 - len(end)] for key in stored for end in ends if key.endswith(end))])
+    prefix, *others = [one for one in prefixes if not lacking(one)] or [
+        min(prefixes, key=lambda one: len(lacking(one)))
+    ]
+    known = spare | set(map(_bare, state))
+    unknown = [key for key in stored if key.startswith(prefix) and key.removeprefix(prefix) not in known]
+    found: dict[str, Any] = {}
+    if missing := lacking(prefix):
+        reason = f"it lacks {_some(missing)}, and has {_some(unknown or list(stored))}"
+    elif others:
+        reason = f"it holds the model more than once, under {prefix!r} and {others[0]!r}"
+    elif unknown:
+        reason = f"it also has {_some(unknown)}"
+    else:
+        for names in tied.values():
+            found |= dict.fromkeys(names, next(stored[key] for n in names if (key := prefix + _bare(n)) in stored))
+        shapes = ((name, *(tuple(getattr(t, "shape", ())) for t in (found[name], state[name]))) for name in found)
+        reason = next((f"its {name} has shape {a} and the model's {b}" for name, a, b in shapes if a != b), "")
+    if reason:
+        raise ValueError(
+            f"{path} does not fit the model: {reason}. Pass the model that was saved, or leave the file out."
+        )
+    return found
+
+
+def _bare(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _dated(path: Path, content: Mapping[str, Any]) -> Checkpoint:
+    """With the step and the epoch that the file holds, or else that its name spells out."""
+
+    def number(keys: Sequence[str], word: str) -> Any:
+        own = (content[key] for key in keys if isinstance(content.get(key), int | float))
+        named = re.search(rf"(?:{word})s?[_=\- ]?(\d+)", path.name, re.IGNORECASE)
+        return next(own, named and int(named[1]))
+
+    step, epoch = number(_STEP_KEYS, "step|iter"), number(["epoch"], "epoch")
+    return Checkpoint(path, step and int(step), finished_epochs(content) if "loops" in content else epoch)
+
+
+def _with_steps(found: list[Checkpoint]) -> list[Checkpoint]:
+    """Without steps, the epochs stand in for them, or else the last whole number in the names that tells all apart."""
+    if all(one.step is not None for one in found):
+        return found
+    numbers = [list(map(int, _NUMBER.findall(str(one.path)))) for one in found]
+    columns: list[Sequence[Any]] = [[one.epoch for one in found], *zip(*map(reversed, numbers), strict=False)]
+    for column in columns:
+        if None not in column and len(set(map(int, column))) == len(found):
+            return [replace(one, step=int(step)) for one, step in zip(found, column, strict=True)]
+    if len(found) == 1:
+        return [replace(found[0], step=0)]
+    stray = min(found, key=lambda one: (one.step is not None, len(_NUMBER.findall(one.path.name))))
+    raise ValueError(
+        f"{stray.path} has no step, and no number in its name that puts it in order with the other files. Name it "
+        "like step_100.pt, or leave it out."
+    )
+
+
+def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return all(torch.equal(t, second[name]) for name, t in first.items() if isinstance(t, torch.Tensor))

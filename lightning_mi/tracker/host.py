@@ -1,0 +1,79 @@
+"""What measuring needs from the loop that trains the model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_mi.activations.runner import Runner
+from lightning_mi.tracker.probes.sources import Source
+from lightning_mi.tracker.ranks import Ranks
+from lightning_mi.tracker.schedule import Schedule
+
+
+class Logger(NamedTuple):
+    """A place that takes scalars.
+
+    Attributes:
+        name: What messages call it.
+        log: `log(scalars, step)` writes them.
+        board: Its TensorBoard writer, if it has one.
+    """
+
+    name: str
+    log: Callable[[Mapping[str, float], int], Any]
+    board: Any = None
+
+    @classmethod
+    def of_board(cls, writer: Any) -> "Logger":
+        """The logger that writes to a `SummaryWriter`."""
+
+        def log(scalars: Mapping[str, float], step: int) -> None:
+            for key, value in scalars.items():
+                writer.add_scalar(key, value, step)
+            writer.flush()
+
+        return cls("TensorBoard", log, writer)
+
+
+class Host:
+    """A loop: it gives the model, the ways to run it, the ranks, a folder and loggers. This one is a plain loop.
+
+    Attributes:
+        model: The module whose layers are measured, without any wrapper for parallel training.
+        folder: Where the History goes; None to keep no files.
+        ranks: The processes that share the work.
+        is_first: Whether this is the process that writes and speaks.
+    """
+
+    def __init__(
+        self, model: nn.Module, folder: str | None, ranks: Ranks | None = None, *, is_first: bool = True
+    ) -> None:
+        self.model, self.folder, self.ranks, self.is_first = model, folder, ranks or Ranks(), is_first
+
+    def runners(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> list[Runner]:
+        """The ways to run the model on a split, to be tried in this order."""
+        return [Runner(self.model, forward)]
+
+    def gradient_runner(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> Runner:
+        """The way to run the model that gives its training loss."""
+        return self.runners(source, forward)[0]
+
+    def own_sources(self) -> Sequence[Source]:
+        """The loaders that the loop itself reads, the default one first."""
+        return []
+
+    def loggers(self) -> list[Logger]:
+        """Where scalars go. Only the first process asks."""
+        return []
+
+    def show_to_monitors(self, scalars: Mapping[str, float]) -> None:
+        """Give every rank's checkpoints, early stops and schedulers the latest values."""
+
+    def planned_measurements(self, schedule: Schedule) -> int | None:
+        """About how many measurements the run will make, if that is known."""
+        return None
+
+    def remarks(self) -> list[str]:
+        """Lines about the loop for the opening message."""
+        return []

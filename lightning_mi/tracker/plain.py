@@ -1,0 +1,71 @@
+"""A plain loop as a host: a module that may be wrapped for parallel training, and a folder for TensorBoard."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import distributed, nn
+
+from lightning_mi.activations.batches import Batch
+from lightning_mi.activations.runner import Runner
+from lightning_mi.files import Folder
+from lightning_mi.history.locating import FOLDER_NAME
+from lightning_mi.tracker.host import Host, Logger
+from lightning_mi.tracker.probes.sources import Source
+
+
+class PlainHost(Host):
+    """Each process measures by itself and only rank 0 writes, so it does not matter which ranks ask."""
+
+    def __init__(self, model: nn.Module, log_dir: Folder | None, prefix: str) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        # Fabric's wrapper holds the precision that its forward pass would apply.
+        self._precision = getattr(vars(model).get("_strategy"), "precision", None)
+        while (self._precision and "_strategy" in vars(model)) or isinstance(model, _PARALLEL):
+            model = model.module  # type: ignore[assignment]
+        root = None if log_dir is None else os.fspath(log_dir)
+        self._log_dir = root if root is None or "://" in root else os.path.abspath(root)
+        folder = self._log_dir and f"{self._log_dir}/{FOLDER_NAME}{'' if prefix == 'mi' else f'_{prefix}'}"
+        is_parallel = distributed.is_available() and distributed.is_initialized()
+        super().__init__(model, folder, is_first=not is_parallel or distributed.get_rank() == 0)
+        self._logger: list[Logger] = []
+
+    def runners(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> list[Runner]:
+        return [
+            _WithPrecision(self.model, forward, self._precision) if self._precision else Runner(self.model, forward)
+        ]
+
+    def loggers(self) -> list[Logger]:
+        if self._log_dir is not None and not self._logger:
+            # Imported here, since it takes a while and a run without a folder has no use for it.
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._logger = [Logger.of_board(SummaryWriter(self._log_dir, filename_suffix=".lightning_mi"))]
+        return self._logger
+
+    def close(self) -> None:
+        """End TensorBoard's writer."""
+        while self._logger:
+            self._logger.pop().board.close()
+
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class _WithPrecision(Runner):
+    def __init__(self, model: nn.Module, step: Callable[[Any, Any], Any] | None, precision: Any) -> None:
+        super().__init__(model, step)
+        self._precision = precision
+
+    @property
+    def loss_scale(self) -> float:
+        scaler = getattr(self._precision, "scaler", None)
+        return 1.0 if scaler is None else scaler.get_scale()
+
+    def prepare(self, batch: Batch) -> Any:
+        return self._precision.convert_input(super().prepare(batch))
+
+    def run(self, data: Any, index: int) -> Any:
+        with self._precision.forward_context():
+            return super().run(data, index)

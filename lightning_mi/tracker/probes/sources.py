@@ -1,0 +1,125 @@
+"""From the `data=` argument and the loop's own loaders to the source of each split's probe."""
+
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from lightning_mi.labels import label_codes
+from lightning_mi.tracker.probes.indexed import is_indexed
+
+_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one split's probe comes from.
+
+    Attributes:
+        split: Its name.
+        loader: What the user's loop reads, or what was made of `data=`.
+        loop: "train" or "val" if the host itself iterates the loader, which we then must not.
+        index: Which of that loop's loaders it is.
+        batches: How many of its batches the loop reads in an epoch, where that is less than all.
+        labels: Where the labels are, in batches that were made from `data=(inputs, labels)`.
+    """
+
+    split: str
+    loader: Any
+    loop: str | None = None
+    index: int = 0
+    batches: float = math.inf
+    labels: bool | int | None = None
+
+
+def by_split(data: Any) -> dict[str, Any] | None:
+    """The `data=` argument by split name, checked."""
+    if data is None:
+        return None
+    named = dict(data) if isinstance(data, Mapping) else {data if isinstance(data, str) else "probe": data}
+    if not named or not all(isinstance(name, str) and name for name in named):
+        raise ValueError(f"data needs one or more split names that are text, not {list(named)}.")
+    for value in named.values():
+        if _is_pair(value):
+            inputs, labels = value
+            if len(inputs) < 2:
+                raise ValueError(f"data has {len(inputs)} samples. Give at least 2.")
+            if labels is not None:
+                label_codes(labels, len(inputs))
+        elif _is_array(value) or not (
+            value in ("train", "val") if isinstance(value, str) else isinstance(value, Dataset | Iterable)
+        ):
+            shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+            raise ValueError(
+                f"data must be 'val', 'train', a Dataset, a DataLoader, (inputs, labels), (inputs, None) or a "
+                f"dict of these, not {shown}."
+            )
+    return named
+
+
+def find_sources(own: Sequence[Source], data: dict[str, Any] | None, earlier: Container[str]) -> list[Source]:
+    """Each split's source. The default is the first of the loop's `own`, or the one that a continued run had."""
+    if data is None:
+        return [next((source for source in own if source.split in earlier), own[0])]
+    return [_named_source(split, value, own) for split, value in data.items()]
+
+
+def _named_source(split: str, value: Any, own: Sequence[Source]) -> Source:
+    if isinstance(value, str):
+        if found := next((source for source in own if source.split == value), None):
+            return replace(found, split=split)
+        raise ValueError(
+            "data='val', but this run has no validation. Pass a validation loader, or data='train'."
+            if own
+            else f"data={value!r} names a Trainer's loader. Pass a Dataset, a DataLoader or (inputs, labels)."
+        )
+    stream = getattr(value, "dataset", value)
+    for source in own:
+        if value is source.loader or (
+            stream is getattr(source.loader, "dataset", None) and not is_indexed(source.loader)
+        ):
+            return replace(source, split=split)
+    is_pair = _is_pair(value)
+    loader = _pair_dataset(*value) if is_pair else value
+    if isinstance(loader, Dataset) or _is_table(loader):
+        like = next((source.loader for source in own if isinstance(source.loader, DataLoader)), None)
+        loader = _loader_like(like, loader, own_samples=not is_pair)
+    return Source(split, loader, labels=(value[1] is not None and 1) if is_pair else None)
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a dataset of Hugging Face's, which gives samples by index without being torch's Dataset."""
+    return hasattr(value, "__getitems__")
+
+
+def _loader_like(like: DataLoader | None, dataset: Any, own_samples: bool) -> DataLoader:
+    """Batches of the user's size, with their `drop_last`, and with their `collate_fn` for their kind of sample."""
+    size = getattr(getattr(like, "batch_sampler", None), "batch_size", None)
+    if like is None or size is None:
+        return DataLoader(dataset, _BATCH_SIZE)
+    drop_last = like.drop_last and (isinstance(dataset, IterableDataset) or len(dataset) >= size)
+    return DataLoader(dataset, size, collate_fn=like.collate_fn if own_samples else None, drop_last=drop_last)
+
+
+def _pair_dataset(inputs: Any, labels: Any) -> TensorDataset:
+    if labels is not None and not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind not in "biuf":
+        labels = label_codes(labels, len(inputs))
+    columns = []
+    for values in (inputs,) if labels is None else (inputs, labels):
+        if not isinstance(values, torch.Tensor):
+            values = torch.tensor(np.asarray(values))
+            values = values.float() if values.is_floating_point() else values
+        columns.append(values.detach())
+    return TensorDataset(*columns)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and _is_array(value[0])
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")

@@ -1,0 +1,1 @@
+"""From readings to loggers, files and the user."""

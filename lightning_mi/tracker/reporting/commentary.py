@@ -1,0 +1,89 @@
+"""What the user is told about a run and its measurements."""
+
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from lightning_mi.activations.observer import Observer
+from lightning_mi.observation import Moment, Observation
+from lightning_mi.recording import SplitReading
+from lightning_mi.tracker.host import Host
+from lightning_mi.tracker.messages import Messages
+from lightning_mi.tracker.probes.splits import Splits
+from lightning_mi.tracker.settings import Settings
+from lightning_mi.tracker.state import RunState
+
+
+def begin(messages: Messages, splits: Splits, state: RunState, earlier: str | None, *, evaluation: bool) -> None:
+    """Which measurements will be missing from the start of the curves."""
+    for split in () if evaluation or len(state.history) else splits:
+        if split.probe is None:
+            messages.note(
+                f"split {split.name!r} is a stream, which is never read twice, so the curves begin once its probe is "
+                "full. To measure the untrained model too, pass data= a Dataset, a loader or (inputs, labels)."
+            )
+    if state.unmeasured_files:
+        messages.note(
+            f"{state.unmeasured_files} early measurements of the resumed run were stored as weights, and stay in "
+            f"{earlier}. Measure them with profile(model, data, checkpoints={earlier!r})."
+        )
+
+
+def introduce(
+    messages: Messages,
+    host: Host,
+    settings: Settings,
+    split: str,
+    first: SplitReading,
+    observer: Observer,
+    snapshot: Sequence[Observation],
+) -> None:
+    """The layers and labels that were found, and the disk that snapshots will take."""
+    if messages.has_said(key := ("introduction", first.name)):
+        return
+    lines = [f"measuring {first.facts.num_samples:,} samples of split {first.name!r}", *observer.describe()]
+    if first.name != split:
+        lines.append(f"its rows, labels or widths differ from those of {split!r} so far, so its curves stand apart")
+    if snapshot:
+        size = sum(t.nbytes for part in snapshot for t in (*part.layers.values(), *part.second_passes.values()))
+        count = host.planned_measurements(settings.schedule)
+        total = f", about {_bytes(size * count)} of disk for {count:,} measurements" if count else " of disk"
+        lines.append(f"snapshots: {_bytes(size)} a measurement{total}")
+    messages.note("\n  ".join(lines + host.remarks()), key)
+
+
+def failed(messages: Messages, split: str, moment: Moment, failures: Sequence[Exception]) -> None:
+    """Each kind of failure of a whole split, the first time it is seen."""
+    for failure in failures:
+        text = f"Measuring split {split!r} failed at step {moment.step}, and the run goes on. {failure!r}"
+        messages.warn(text, (split, type(failure)))
+
+
+def comment(messages: Messages, moment: Moment, split: SplitReading) -> None:
+    """Each problem, random layer and saturated estimator, the first time it is seen."""
+    saturated: dict[str, dict[str, None]] = {}
+    for layer, reading in split.layers.items():
+        for problem in reading.problems:
+            # An estimator that raises is named once, not once a layer.
+            key = ("estimator", problem.estimator) if problem.estimator else ("layer", layer)
+            messages.warn(
+                f"Layer {layer!r} lacks values at step {moment.step}, and the run goes on. {problem.text}", key
+            )
+        if reading.random:
+            messages.note(
+                f"layer {layer!r} is random in eval mode. The kernel's I(X;T) there comes from two passes; "
+                "counting estimates read its noise as information, and are marked as saturated."
+            )
+        for (estimator, quantity), value in reading.values.items():
+            if value.saturated and not reading.random and (quantity == "i_xt" or estimator == "decoder"):
+                saturated.setdefault(estimator, {})[layer] = None
+    for estimator, layers in saturated.items():
+        messages.note(
+            f"{estimator} is saturated on {len(layers)} of {len(split.facts.widths)} layers at step {moment.step}: "
+            "there it shows its own limit, not the layer. The history and the figures mark every such value.",
+            ("saturated", estimator),
+        )
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")

@@ -1,0 +1,110 @@
+"""The measuring options of the callbacks, `Tracker` and `profile`, checked."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_mi.activations.pooling import Pool, check_pool
+from lightning_mi.activations.tracing.labelling import Labels
+from lightning_mi.activations.tracing.selection import Layers
+from lightning_mi.estimators.arguments import whole
+from lightning_mi.estimators.layer import MAX_SAMPLES
+from lightning_mi.estimators.suite import Suite
+from lightning_mi.tracker.probes.sources import by_split
+from lightning_mi.tracker.schedule import Schedule
+
+_AS_GIVEN = ("num_samples", "pool", "labels", "forward", "snapshots", "gradients", "seed", "prefix")
+
+
+@dataclass
+class Settings:
+    """See `InformationPlaneCallback`. `data` is by split name, and None stands for the default choice."""
+
+    layers: Layers
+    suite: Suite
+    data: dict[str, Any] | None
+    num_samples: int
+    schedule: Schedule
+    pool: Pool
+    labels: Labels
+    forward: Callable[[Any, Any], Any] | None
+    snapshots: bool
+    gradients: bool
+    seed: int
+    prefix: str
+    store_probe: bool
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """From a public constructor's arguments by name. One without a schedule or `store_probe` has the defaults."""
+        layers = arguments["layers"]
+        return cls(
+            layers=layers if layers is None or callable(layers) or isinstance(layers, str) else list(layers),
+            suite=Suite(arguments["estimators"], arguments["subsamples"], arguments["shuffles"]),
+            data=by_split(arguments["data"]),
+            schedule=Schedule(arguments.get("every_n_epochs"), arguments.get("every_n_steps")),
+            store_probe=arguments.get("store_probe", False),
+            **{name: arguments[name] for name in _AS_GIVEN},
+        )
+
+    def __post_init__(self) -> None:
+        self.num_samples, self.seed = whole("num_samples", self.num_samples, 2), whole("seed", self.seed, 0)
+        if self.num_samples > MAX_SAMPLES:
+            raise ValueError(f"num_samples={self.num_samples:,} is over the limit of {MAX_SAMPLES:,}. Use fewer.")
+        check_pool(self.pool)
+        if self.labels is True or not (isinstance(self.labels, int | str | None) or callable(self.labels)):
+            raise ValueError(
+                f"labels must be a key, an index or a function of the batch, False or None, not a "
+                f"{type(self.labels).__name__}. To give the labels themselves, use data=(inputs, labels)."
+            )
+        if self.forward is not None and not callable(self.forward):
+            raise ValueError(f"forward must be a function of (module, batch) or None, not {self.forward!r}.")
+        if not isinstance(self.prefix, str) or not re.fullmatch(r"\w[\w.-]*", self.prefix):
+            raise ValueError(f"prefix must be letters, digits, '_', '.' and '-', not {self.prefix!r}.")
+
+    def as_json(self) -> dict[str, Any]:
+        """What a History stores of them. Functions are stored by name."""
+        return {
+            **self.suite.settings(),
+            "layers": _plain(self.layers),
+            "num_samples": self.num_samples,
+            "every_n_epochs": self.schedule.every_n_epochs,
+            "every_n_steps": self.schedule.every_n_steps,
+            "pool": _plain(self.pool),
+            "labels": _plain(self.labels),
+            "forward": _plain(self.forward),
+            "snapshots": bool(self.snapshots),
+            "gradients": bool(self.gradients),
+            "store_probe": bool(self.store_probe),
+            "seed": self.seed,
+            "prefix": self.prefix,
+        }
+
+    def check_continues(self, stored: dict[str, Any]) -> None:
+        """Bring a continued History's settings up to date. No series may come to mean something else."""
+        now = self.as_json()
+        for key in "pool", "labels", "forward":
+            if stored[key] != now[key]:
+                raise ValueError(
+                    f"The run that is being continued had {key}={stored[key]!r}, and now it is {now[key]!r}. Keep "
+                    "it, or give the callback another prefix= to begin a new history."
+                )
+        earlier = {estimator["name"]: estimator for estimator in stored["estimators"]}
+        for estimator in now["estimators"]:
+            before = earlier.setdefault(estimator["name"], estimator)
+            if {**before, "class": None} != {**estimator, "class": None}:
+                raise ValueError(
+                    f"The run that is being continued measured {before}, and now it is {estimator}. Give the new "
+                    "one another name=, or the callback another prefix= to begin a new history."
+                )
+        # The probe is the earlier run's.
+        stored.update(now, seed=stored["seed"], num_samples=stored["num_samples"], estimators=list(earlier.values()))
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    if value is None or type(value) in (bool, int):
+        return value
+    return str(value) if isinstance(value, str) else [str(item) for item in value]

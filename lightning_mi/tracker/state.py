@@ -1,0 +1,79 @@
+"""What a run keeps from one measurement to the next, and what a checkpoint keeps of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_mi.history import History
+from lightning_mi.history.loading import check_version
+from lightning_mi.history.saving import FORMAT_VERSION
+
+
+@dataclass
+class RunState:
+    """What a continued run needs.
+
+    Attributes:
+        history: The measurements so far.
+        probes: By split, the probe's indices, or None if it has none.
+        checksums: By split, a checksum of a stream's probe, which tells whether a resumed run has the same.
+        folder: Where the run's files are.
+        epoch_batches: The length of the last whole epoch.
+        loss_sum: The training losses since the last measurement, and `loss_count` how many they are.
+        unmeasured_files: How many measurements of a format 1 run lie in its folder as weights.
+    """
+
+    history: History
+    probes: dict[str, list[int] | None] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
+    folder: str | None = None
+    epoch_batches: int | None = None
+    loss_sum: Any = 0.0
+    loss_count: int = 0
+    unmeasured_files: int = 0
+
+    def add_loss(self, loss: Any, factor: float = 1) -> None:
+        """Count a step's loss. It stays a tensor, since reading it would stall a GPU at every batch."""
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            loss = loss.detach().float() if loss.is_mps else loss.detach().double()
+        elif not isinstance(loss, int | float):
+            return
+        self.loss_sum, self.loss_count = self.loss_sum + loss * factor, self.loss_count + 1
+
+    def take_loss(self) -> float | None:
+        """The mean loss since the last call, if there was a finite one."""
+        mean = float(self.loss_sum) / self.loss_count if self.loss_count else math.nan
+        self.loss_sum, self.loss_count = 0.0, 0
+        return mean if math.isfinite(mean) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Built-in types and tensors only. The keys are a stored format."""
+        probes = {split: rows and torch.tensor(rows, device="cpu") for split, rows in self.probes.items()}
+        return {
+            "format_version": FORMAT_VERSION,
+            "history": self.history.state_dict(),
+            "probes": probes,
+            "checksums": dict(self.checksums),
+            "folder": self.folder,
+            "epoch_batches": self.epoch_batches,
+            "loss_sum": float(self.loss_sum),
+            "loss_count": self.loss_count,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "RunState":
+        """The inverse of `state_dict`, for every format."""
+        check_version(state["format_version"], "The checkpoint's information plane")
+        return cls(
+            history=History.from_state_dict(state["history"]),
+            probes={split: None if rows is None else rows.tolist() for split, rows in state["probes"].items()},
+            checksums=dict(state.get("checksums", {})),
+            folder=state["folder"],
+            epoch_batches=state["epoch_batches"],
+            loss_sum=state["loss_sum"],
+            loss_count=state["loss_count"],
+            unmeasured_files=len(state.get("waiting", ())),
+        )

@@ -1,1 +1,0 @@
-"""From probes to readings: replaying the module's step, on every rank."""

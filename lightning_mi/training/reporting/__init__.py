@@ -1,1 +1,0 @@
-"""From the History to loggers, files and the user."""

@@ -1,1 +1,0 @@
-"""From the user's loaders to a fixed sample of batches."""

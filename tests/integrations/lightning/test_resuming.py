@@ -1,0 +1,175 @@
+"""Nothing is lost: checkpoints, kills and stored formats."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from lightning_mi import DBSCANEstimator, History, InformationPlaneCallback
+from lightning_mi.snapshots import list_snapshots
+from tests.support.data import Stream, streams
+from tests.support.models import MLP, TRAIN, VAL
+from tests.support.runs import assert_right, fit, loaders
+
+FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
+
+
+class Steady(MLP):
+    """Without dropout and shuffling, training itself resumes identically."""
+
+    def build(self):
+        super().build()
+        self.net[2].p = 0.0
+
+
+def in_order(model):
+    return DataLoader(model.dataset(TRAIN), 16), DataLoader(model.dataset(VAL), 16)
+
+
+def saving(folder):
+    return {
+        "extra": lambda: [ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
+        "enable_checkpointing": True,
+    }
+
+
+@pytest.mark.parametrize("data", [in_order, streams, lambda model: streams(model)[0]])
+@pytest.mark.parametrize("schedule", [{}, {"every_n_epochs": 3}])
+def test_a_resumed_history_equals_an_unbroken_one(tmp_path, data, schedule):
+    options = {"num_samples": 48, "snapshots": True, "store_probe": True, **schedule}
+    shared = {"data": data, "max_epochs": 4, "logger": True}
+    whole = fit(tmp_path, Steady, options, **shared, **saving(tmp_path))
+    # Another seed would draw another probe, so equality shows that the stored one is used.
+    resumed = fit(tmp_path, Steady, {**options, "seed": 5}, ckpt_path=tmp_path / "epoch=1.ckpt", **shared)
+    assert resumed.trainer.log_dir != whole.trainer.log_dir
+    for history in resumed.callback.history, History.load(resumed.trainer.log_dir):
+        assert history.to_frame().equals(whole.frame)
+        assert history.loss_frame().equals(whole.callback.history.loss_frame())
+        assert history.meta["splits"] == whole.callback.history.meta["splits"]
+    assert [one.step for one in list_snapshots(f"{resumed.trainer.log_dir}/information_plane")] == whole.steps
+
+
+def test_resuming_in_the_same_folder_from_an_earlier_checkpoint_keeps_both(tmp_path):
+    whole = fit(tmp_path, Steady, data=streams, max_epochs=3, **saving(tmp_path))
+    resumed = fit(tmp_path, Steady, data=streams, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert resumed.frame.equals(whole.frame.query("step <= 20"))
+    assert History.load(tmp_path / "information_plane.1").to_frame().equals(whole.frame)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_resumed_stream_says_if_it_has_drawn_another_probe(tmp_path, capsys, store):
+    options = {"num_samples": 48, "store_probe": store}
+    fit(tmp_path, Steady, options, lambda model: streams(model)[0], max_epochs=1, **saving(tmp_path))
+    assert bool(list(tmp_path.rglob("probe_*"))) == store
+    later = DataLoader(Stream(slice(500, 660)), 16)
+    run = fit(tmp_path, Steady, options, lambda model: later, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert ("has drawn another probe" in capsys.readouterr().out) != store
+    assert run.frame.split.unique().tolist() == (["train"] if store else ["train", "train_2"])
+    assert_right(run.frame, run.model, slice(48) if store else slice(500, 548))
+
+
+def test_a_stream_that_gives_the_same_probe_again_goes_on_in_silence(tmp_path, capsys):
+    whole = fit(tmp_path, Steady, data=streams, **saving(tmp_path))
+    assert fit(tmp_path, Steady, data=streams, ckpt_path=tmp_path / "epoch=0.ckpt").frame.equals(whole.frame)
+    assert "another probe" not in capsys.readouterr().out
+
+
+def test_other_labels_of_the_same_entropy_begin_curves_of_their_own(tmp_path, capsys):
+    fit(tmp_path, callback={"labels": lambda batch: batch[1]}, max_epochs=1, **saving(tmp_path))
+    run = fit(tmp_path, callback={"labels": lambda batch: batch[1].flip(0)}, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert run.frame.groupby("split").step.max().to_dict() == {"val": 10, "val_2": 20}
+    assert "its curves stand apart" in capsys.readouterr().out
+
+
+def test_a_monitor_finds_its_key_right_after_a_resume(tmp_path):
+    options = {"every_n_epochs": 3}
+    fit(tmp_path, callback=options, max_epochs=1, **saving(tmp_path))
+    stopping = EarlyStopping("mi_kernel_i_xt/net.4", patience=9)
+    run = fit(tmp_path, callback=options, ckpt_path=tmp_path / "epoch=0.ckpt", extra=lambda: [stopping])
+    kernel = run.frame.query("estimator == 'kernel' and layer == 'net.4'").set_index("step").value
+    assert float(stopping.best_score) == kernel[10]
+
+
+def test_resuming_a_checkpoint_made_without_the_callback(tmp_path):
+    fit(tmp_path, callback=False, max_epochs=1, **saving(tmp_path))
+    run = fit(tmp_path, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert run.frame[["epoch", "step"]].drop_duplicates().to_numpy().tolist() == [[1, 10], [2, 20]]
+
+
+@pytest.mark.parametrize("changed", [{"estimators": DBSCANEstimator(0.5)}, {"pool": "mean"}, {"labels": False}])
+def test_no_series_can_change_its_meaning_on_resume(tmp_path, changed):
+    fit(tmp_path, max_epochs=1, **saving(tmp_path))
+    with pytest.raises(ValueError, match="another prefix="):
+        fit(tmp_path, callback=changed, ckpt_path=tmp_path / "epoch=0.ckpt")
+
+
+def test_validating_a_checkpoint_does_not_rewind_the_history(tmp_path):
+    run = fit(tmp_path, **saving(tmp_path))
+    before = run.frame
+    run.trainer.validate(run.model, loaders(run.model)[1], ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    assert run.frame.equals(before)
+
+
+def test_our_state_is_small_and_loads_with_weights_only(tmp_path):
+    run = fit(tmp_path, max_epochs=20, **saving(tmp_path))
+    checkpoint = torch.load(tmp_path / "epoch=19.ckpt", weights_only=True)
+    assert len(checkpoint["callbacks"][run.callback.state_key]["history"]["tables"]["history"]["values"]) == 24
+    early, late = ((tmp_path / f"epoch={epoch}.ckpt").stat().st_size for epoch in (9, 19))
+    assert (late - early) / 10 < 1500
+    assert isinstance(MLP.load_from_checkpoint(tmp_path / "epoch=19.ckpt"), pl.LightningModule)
+
+
+def test_a_newer_checkpoint_is_refused():
+    callback = InformationPlaneCallback()
+    with pytest.raises(ValueError, match=r"format 3.*[Uu]pgrade"):
+        callback.load_state_dict({**callback.state_dict(), "format_version": 3})
+
+
+def test_a_killed_run_leaves_whole_files_and_resumes(tmp_path):
+    script = f"""
+import os, pathlib, signal, threading
+import lightning.pytorch as pl
+from tests.integrations.lightning.test_resuming import *
+
+class Kill(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 2:
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGKILL]).start()
+
+torch.set_num_threads(1)
+folder = pathlib.Path({str(tmp_path)!r})
+extra = lambda: [Kill(), *saving(folder)["extra"]()]
+fit(folder, Steady, {{"every_n_steps": 1}}, in_order, extra, max_epochs=99, enable_checkpointing=True)
+"""
+    killed = subprocess.run([sys.executable, "-c", script], cwd=FORMAT_1.parents[2], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    left = History.load(tmp_path).to_frame()
+    assert left.step.max() >= 20
+    options = {
+        "ckpt_path": tmp_path / "epoch=1.ckpt",
+        "max_steps": int(left.step.max()) + 1,
+        "max_epochs": 99,
+    }
+    resumed = fit(tmp_path, Steady, {"every_n_steps": 1}, in_order, **options)
+    assert resumed.frame.iloc[: len(left)].equals(left)
+
+
+def test_format_1_still_opens_and_resumes(tmp_path):
+    stored = History.load(FORMAT_1)
+    frame = stored.to_frame()
+    assert (frame.step.unique().tolist(), len(frame)) == ([0, 10], 26)
+    assert stored.meta["splits"]["val"]["num_samples"] == 48
+    assert len(stored.radius_frame()) > 0
+    assert [one.load().layers["net.4"].shape for one in list_snapshots(FORMAT_1 / "information_plane")] == [(48, 8)] * 2
+
+    options = {"layers": "net.4", "every_n_epochs": 1}
+    run = fit(tmp_path, Steady, options, in_order, ckpt_path=FORMAT_1 / "epoch=0.ckpt")
+    assert run.steps == [0, 10, 20]
+    assert run.frame.iloc[: len(frame)].equals(frame)
+    assert run.callback.history.meta["splits"]["val"]["layers"] == stored.meta["splits"]["val"]["layers"]
