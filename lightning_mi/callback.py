@@ -13,6 +13,7 @@ from lightning_mi.integrations.lightning.host import check_strategy
 from lightning_mi.integrations.lightning.packages import CALLBACKS
 from lightning_mi.integrations.lightning.spawning import SharedFolderName
 from lightning_mi.tracker.measurer import check_model
+from lightning_mi.tracker.reporting.folder import folder_suffix
 from lightning_mi.tracker.settings import Settings
 from lightning_mi.tracker.state import RunState
 
@@ -115,9 +116,8 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             check_strategy(trainer)
-        others = [one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
-        # Of several callbacks, the one with the default prefix, or else the first, has the plain folder.
-        suffix = "" if self._settings.prefix == ("mi" if "mi" in others else others[0]) else f"_{self._settings.prefix}"
+        prefixes = [one._settings.prefix for one in trainer.callbacks if isinstance(one, InformationPlaneCallback)]
+        suffix = folder_suffix(self._settings.prefix, prefixes)
         self._fit = Fit(trainer, self, self._settings, suffix) if stage == "fit" else None
         self._evaluation = None if stage == "fit" else Evaluation(trainer, self._settings, stage, suffix)
 

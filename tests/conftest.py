@@ -6,6 +6,12 @@ from sklearn.datasets import load_digits
 
 # Test workers run side by side, and one thread keeps floating-point sums in one order.
 torch.set_num_threads(1)
+# On a GPU, two runs are equal to the bit only with these, and equal the CPU's closely only without TF32.
+torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+
+if os.environ.get("TEST_ACCELERATOR", "").startswith("standin"):
+    # It changes torch for the whole process, and must do so before any tensor is made.
+    from tests.support import standin  # noqa: F401
 
 
 @pytest.fixture(scope="session")

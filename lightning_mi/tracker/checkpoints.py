@@ -81,6 +81,9 @@ def _expand(path: Path) -> list[Path]:
         return [path]
     if path.is_dir():
         inside = sorted((one for one in path.iterdir() if not one.name.startswith(".")), key=_by_name)
+        if saved := [one for one in inside if one.name.startswith("checkpoint-") and _parts(one)]:
+            # Beside them lie the final model and the Trainer's arguments.
+            return saved
         # A History's folder holds probes beside any weights.
         found = [
             one
@@ -219,7 +222,8 @@ def _with_steps(found: list[Checkpoint]) -> list[Checkpoint]:
     """Without steps, the epochs stand in for them, or else the last whole number in the names that tells all apart."""
     if all(one.step is not None for one in found):
         return found
-    numbers = [list(map(int, _NUMBER.findall(str(one.path)))) for one in found]
+    shared = os.path.commonpath([one.path.absolute().parent for one in found])
+    numbers = [list(map(int, _NUMBER.findall(os.path.relpath(one.path, shared)))) for one in found]
     columns: list[Sequence[Any]] = [[one.epoch for one in found], *zip(*map(reversed, numbers), strict=False)]
     for column in columns:
         if None not in column and len(set(map(int, column))) == len(found):

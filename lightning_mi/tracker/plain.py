@@ -12,6 +12,7 @@ from lightning_mi.files import Folder
 from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.tracker.host import Host, Logger
 from lightning_mi.tracker.probes.sources import Source
+from lightning_mi.tracker.reporting.folder import folder_suffix
 
 
 class PlainHost(Host):
@@ -26,7 +27,7 @@ class PlainHost(Host):
             model = model.module  # type: ignore[assignment]
         root = None if log_dir is None else os.fspath(log_dir)
         self._log_dir = root if root is None or "://" in root else os.path.abspath(root)
-        folder = self._log_dir and f"{self._log_dir}/{FOLDER_NAME}{'' if prefix == 'mi' else f'_{prefix}'}"
+        folder = self._log_dir and f"{self._log_dir}/{FOLDER_NAME}{folder_suffix(prefix, ['mi'])}"
         is_parallel = distributed.is_available() and distributed.is_initialized()
         super().__init__(model, folder, is_first=not is_parallel or distributed.get_rank() == 0)
         self._logger: list[Logger] = []

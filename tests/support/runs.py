@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_mi import InformationPlaneCallback, measure
 from tests.support.models import MLP, TRAIN, VAL
 
+# "cpu", "cuda", or a stand-in for an accelerator: "standin-cuda" or "standin-mps".
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
 
@@ -47,6 +48,10 @@ class Run:
 
 def make_trainer(folder, callbacks, package=pl, **options):
     defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, "accelerator": ACCELERATOR}
+    if ACCELERATOR.startswith("standin") and "accelerator" not in options:
+        from tests.support import standin
+
+        defaults |= {"accelerator": "auto", "strategy": standin.strategy(package)}
     return package.Trainer(
         default_root_dir=folder, callbacks=callbacks, **{"devices": 1, **QUIET, **defaults, **options}
     )
@@ -78,12 +83,16 @@ def footprint(run):
         ],
         "random": [torch.get_rng_state(), torch.tensor(np.random.get_state()[1]), np.random.get_state()[2]],
         "python": list(random.getstate()[1]),
-        "cuda": torch.cuda.get_rng_state_all() if ACCELERATOR == "cuda" else [],
+        "device": [] if ACCELERATOR == "cpu" else _device_random_state(),
         "metrics": {key: value for key, value in trainer.callback_metrics.items() if not key.startswith("mi")},
         "outputs": list(model.outputs),
         "attributes": len(vars(model)),
         "steps": trainer.global_step,
     }
+
+
+def _device_random_state():
+    return torch.get_device_module("sim" if ACCELERATOR.startswith("standin") else "cuda").get_rng_state()
 
 
 def fit_untouched(folder, kind=MLP, callback=None, **options):

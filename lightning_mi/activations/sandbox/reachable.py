@@ -19,6 +19,7 @@ from lightning_mi.activations.sandbox.randomness import GENERATORS
 
 CONTAINERS = (dict, list, set, deque)
 
+_SEQUENCES = (list, tuple, set, deque)
 _PLAIN = {int, float, bool, str, bytes, type(None)}
 _FOLLOWED = (torch.nn.Module, Dataset, Sampler, torch.optim.Optimizer, LRScheduler, torch.quasirandom.SobolEngine)
 # The frameworks' other objects (trainers, loggers, sharding state) keep their own books.
@@ -61,18 +62,23 @@ class Walk:
             for item in group:
                 if type(item) in _PLAIN or id(item) in self._seen:
                     continue
-                size = len(item) if isinstance(item, (*CONTAINERS, tuple)) else 1
-                is_module = isinstance(item, torch.nn.Module | torch.nn.Parameter)
+                size = dict.__len__(item) if is_a(item, dict) else len(item) if is_a(item, _SEQUENCES) else 1
+                is_module = is_a(item, torch.nn.Module | torch.nn.Parameter)
                 if breadth * size > _STRUCTURE and not is_module:
                     if size + _OBJECT_COST > self._budget:
                         self.complete = False
                         continue
                     self._budget -= size + _OBJECT_COST
                 self._seen[id(item)] = item
-                if isinstance(item, (*CONTAINERS, type, torch.Tensor, np.ndarray, *GENERATORS)):
+                if is_a(item, (*CONTAINERS, type, torch.Tensor, np.ndarray, *GENERATORS)):
                     yield item
                 if size and (inside := _inside(item)):
                     heapq.heappush(waiting, (1 if is_module else breadth * size, next(tick), inside))
+
+
+def is_a(item: Any, kinds: Any) -> bool:
+    """`isinstance` by the true type. A proxy answers that with its target's class, or raises if it has none."""
+    return issubclass(type(item), kinds)
 
 
 def is_foreign(module_name: str | None) -> bool:
@@ -86,18 +92,18 @@ def is_followed(kind: type) -> bool:
 
 
 def _inside(item: Any) -> Any:
-    if isinstance(item, (*CONTAINERS, tuple)):
-        return list(dict.values(item)) if isinstance(item, dict) else list(item)
-    if isinstance(item, type):
+    if is_a(item, (*CONTAINERS, tuple)):
+        return list(dict.values(item)) if is_a(item, dict) else list(item)
+    if is_a(item, type):
         return [base for base in item.__bases__ if not is_foreign(base.__module__)]
-    if isinstance(item, types.MethodType | types.BuiltinMethodType):
+    if is_a(item, types.MethodType | types.BuiltinMethodType):
         return [item.__self__]
-    if isinstance(item, functools.partial):
+    if is_a(item, functools.partial):
         return [item.func, item.args, item.keywords]
-    if isinstance(item, (types.ModuleType, torch.Tensor, np.ndarray, *GENERATORS)) or not is_followed(type(item)):
+    if is_a(item, (types.ModuleType, torch.Tensor, np.ndarray, *GENERATORS)) or not is_followed(type(item)):
         return []
     attributes = vars(item)
     # Rewinding an object that another thread is using would corrupt it.
-    if not isinstance(item, _FOLLOWED) and any(isinstance(value, _THREADED) for value in attributes.values()):
+    if not is_a(item, _FOLLOWED) and any(is_a(value, _THREADED) for value in attributes.values()):
         return []
     return [attributes] if is_foreign(type(item).__module__) else [attributes, type(item)]

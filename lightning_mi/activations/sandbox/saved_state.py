@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from lightning_mi.activations.sandbox import variables
 from lightning_mi.activations.sandbox.contents import Contents, has_plain_memory
 from lightning_mi.activations.sandbox.randomness import GENERATORS, RandomStates
-from lightning_mi.activations.sandbox.reachable import Walk, is_followed, is_foreign
+from lightning_mi.activations.sandbox.reachable import Walk, is_a, is_followed, is_foreign
 from lightning_mi.activations.sandbox.variables import Variable
 
 # How many entries of long containers are saved: few beside a model, which is saved at every measurement.
@@ -102,7 +102,7 @@ class SavedState:
     def _save(self, roots: list[Any], *, is_global: bool = False) -> None:
         memories: list[Any] = []
         # Some kernels update a buffer without saying so, and buffers are small.
-        buffers = {id(t) for root in roots if isinstance(root, torch.nn.Module) for t in root.buffers()}
+        buffers = {id(t) for root in roots if is_a(root, torch.nn.Module) for t in root.buffers()}
         for item in self._walk.find(roots):
             if isinstance(item, GENERATORS):
                 self.random.add(item)
@@ -134,7 +134,7 @@ class SavedState:
             self._save(enclosed if is_own else list(variables.generators_in(enclosed)), is_global=True)
             # An argument may be a default that lives on, or a generator that the caller has just seeded on purpose.
             for value in values.values():
-                if issubclass(type(value), GENERATORS) and self._walk.is_new(value):
+                if is_a(value, GENERATORS) and self._walk.is_new(value):
                     self.random.add(value, seeded=False)
 
     def _save_variables(self, found: list[Variable], is_own: bool) -> None:
@@ -147,7 +147,7 @@ class SavedState:
                 roots += variables.generators_in([value])
             elif self._variables.setdefault((id(owner), name), variable) is variable:
                 self._note_readers(variable, [value])
-                roots += [] if isinstance(value, type) and is_foreign(value.__module__) else [value]
+                roots += [] if is_a(value, type) and is_foreign(value.__module__) else [value]
         if roots:
             self._save(roots, is_global=True)
 
@@ -161,7 +161,7 @@ class SavedState:
             self._iterators.append(place)
             if self._hiding:
                 _hide(place)
-        for file in (value for value in values if isinstance(value, io.IOBase)) if kinds else ():
+        for file in (value for value in values if is_a(value, io.IOBase)) if kinds else ():
             with suppress(OSError, ValueError):
                 self._positions += [(file, file.tell())] if file.readable() and not file.writable() else []
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lightning_mi.activations.sandbox.randomness import GENERATORS
-from lightning_mi.activations.sandbox.reachable import is_foreign
+from lightning_mi.activations.sandbox.reachable import is_a, is_foreign
 
 _UNSET: Any = object()
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
@@ -50,7 +50,7 @@ class Variable(NamedTuple):
 
 def is_code(value: Any) -> bool:
     """Whether a value is a function, a class or a module."""
-    return isinstance(value, types.FunctionType | types.BuiltinFunctionType | type | types.ModuleType)
+    return is_a(value, types.FunctionType | types.BuiltinFunctionType | type | types.ModuleType)
 
 
 def is_installed(module_name: str) -> bool:
@@ -65,7 +65,7 @@ def named_variables(frame: types.FrameType) -> list[Variable]:
     modules: set[int] = set()
     for variable in found:
         module = variable.value
-        if isinstance(module, types.ModuleType) and not _is_foreign_code(module.__name__) and id(module) not in modules:
+        if is_a(module, types.ModuleType) and not _is_foreign_code(module.__name__) and id(module) not in modules:
             modules.add(id(module))
             found += [Variable.of(vars(module), name) for name in names if name in vars(module)]
     if _rebinds_a_cell(code):
@@ -77,10 +77,10 @@ def named_variables(frame: types.FrameType) -> list[Variable]:
 def generators_in(values: Iterable[Any]) -> Iterator[Any]:
     """The random generators among some values, or among the attributes of those that are a library's objects."""
     for value in values:
-        if issubclass(type(value), GENERATORS):
+        if is_a(value, GENERATORS):
             yield value
         elif type(value).__dictoffset__ and not is_foreign(type(value).__module__) and not is_code(value):
-            yield from (one for one in vars(value).values() if issubclass(type(one), GENERATORS))
+            yield from (one for one in vars(value).values() if is_a(one, GENERATORS))
 
 
 @contextmanager

@@ -26,7 +26,7 @@ _LISTS = list | tuple | range | np.ndarray | torch.Tensor
 def choose_rows(
     loader: torch_data.DataLoader, count: int, seed: int, earlier: list[int] | None, batches: float, ranks: Ranks
 ) -> list[Groups]:
-    """About `count` rows as the keys of each batch; and then, if those batches are cut short, whole ones instead.
+    """About `count` rows as the keys of each batch; and then, for a batch sampler, whole batches instead.
 
     Args:
         loader: A loader over a map-style dataset.
@@ -38,11 +38,14 @@ def choose_rows(
     """
     random = np.random.default_rng(seed)
     batching: Any = loader.batch_sampler
+    if type(batching).__module__.startswith("accelerate."):
+        # It shares the user's own batches out among ranks.
+        batching = batching.batch_sampler
     is_plain = type(batching) is torch_data.BatchSampler
     sampler = _users_own(batching.sampler) if is_plain else None
     population: Any = _known_rows(sampler)
     if population is None:
-        seen = _follow(loader, sampler, batches, seed, ranks)
+        seen = _follow(loader, batching, sampler, batches, seed, ranks)
         if batching is None:
             return [[seen[place] for place in random.permutation(len(seen))]]
         if not is_plain:
@@ -88,17 +91,19 @@ def _known_rows(sampler: Any) -> np.ndarray | None:
     return None
 
 
-def _follow(loader: torch_data.DataLoader, sampler: Any, batches: float, seed: int, ranks: Ranks) -> list[Any]:
+def _follow(
+    loader: torch_data.DataLoader, batching: Any, sampler: Any, batches: float, seed: int, ranks: Ranks
+) -> list[Any]:
     """A uniform sample of the batches of keys that one epoch gives on all ranks. An endless sampler is cut off."""
     length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
-    source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    source: Any = loader.sampler if batching is None else batching
 
     def one_epoch(_: Any) -> list[Any]:
         kept: list[tuple[float, int, int, Any]] = []
         random, rows, held = np.random.default_rng(seed), 0, 0
         keys: Any = source if sampler is None else torch_data.BatchSampler(sampler, source.batch_size, False)
         for number, group in enumerate(keys):
-            group = _plain(group) if loader.batch_sampler is None else [_plain(key) for key in group]
+            group = _plain(group) if batching is None else [_plain(key) for key in group]
             heapq.heappush(kept, (random.random(), number, _rows_in(group), group))
             rows, held = rows + _rows_in(group), held + _rows_in(group)
             while held > _KEPT_ROWS // ranks.count and len(kept) > _SPREAD:
@@ -117,19 +122,19 @@ def _from_batches(batches: list[list[Any]], count: int, random: np.random.Genera
     """Rows that stay with others of their own batch, since they may have to share a length, a shape or a task."""
     shuffled = [batches[place] for place in random.permutation(len(batches))]
 
-    def taking(share: float) -> Groups:
+    def taking(share: float, *, distinct: bool) -> Groups:
         groups: Groups = []
         taken: set[str] = set()
         for batch in shuffled:
-            new = [key for key in batch if repr(key) not in taken] if share < 1 else batch
+            new = [key for key in batch if repr(key) not in taken] if distinct else batch
             part = [new[place] for place in np.sort(random.permutation(len(new))[: max(round(share * len(new)), 2)])]
-            if len(taken) < count and len(part) > (len(batch) > 1):
+            if len(taken) < count and part:
                 groups.append(part)
                 taken.update(map(repr, part))
         return groups
 
     share = count / max(sum(map(len, shuffled[:_SPREAD])), 1)
-    return [taking(share), taking(1)] if share < 1 else [taking(1)]
+    return [taking(min(share, 1), distinct=True), taking(1, distinct=False)]
 
 
 def _distinct(keys: Iterable[Any]) -> list[Any]:

@@ -85,13 +85,13 @@ def _named_source(split: str, value: Any, own: Sequence[Source]) -> Source:
             return replace(source, split=split)
     is_pair = _is_pair(value)
     loader = _pair_dataset(*value) if is_pair else value
-    if isinstance(loader, Dataset) or _is_table(loader):
+    if isinstance(loader, Dataset) or is_table(loader):
         like = next((source.loader for source in own if isinstance(source.loader, DataLoader)), None)
         loader = _loader_like(like, loader, own_samples=not is_pair)
     return Source(split, loader, labels=(value[1] is not None and 1) if is_pair else None)
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     """Whether it is a dataset of Hugging Face's, which gives samples by index without being torch's Dataset."""
     return hasattr(value, "__getitems__")
 

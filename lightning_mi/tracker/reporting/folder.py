@@ -2,13 +2,18 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lightning_mi import files
 from lightning_mi.history import History
 from lightning_mi.tracker.messages import Messages
 
 _OWNER = ".owner"
+
+
+def folder_suffix(prefix: str, prefixes: Sequence[str]) -> str:
+    """Of several callbacks, the one with the default prefix, or else the first, has the plain folder."""
+    return "" if prefix == ("mi" if "mi" in prefixes else prefixes[0]) else f"_{prefix}"
 
 
 class RunFolder:

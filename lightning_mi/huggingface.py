@@ -1,0 +1,170 @@
+"""The callback for Hugging Face's `Trainer`. It needs the extra `huggingface`."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "lightning_mi.huggingface needs transformers and accelerate. In a clone, run: pip install '.[huggingface]'"
+    ) from error
+
+from lightning_mi import files
+from lightning_mi.estimators import Estimator
+from lightning_mi.history import History
+from lightning_mi.integrations.huggingface import TrainerHost, calling_trainer
+from lightning_mi.observation import Moment
+from lightning_mi.tracker.measurer import Measurer, check_model
+from lightning_mi.tracker.reporting.folder import folder_suffix
+from lightning_mi.tracker.settings import Settings
+from lightning_mi.tracker.state import RunState
+
+
+class InformationPlaneCallback(TrainerCallback):
+    """Logs I(X;T) and I(T;Y) of each layer from a `transformers.Trainer`, and leaves training as it was.
+
+    It replays the Trainer's `compute_loss` on a fixed sample of the evaluation set, or else of the training set. The
+    values go to `trainer.state.log_history`, to every integration in `report_to`, and to `information_plane/` in
+    `output_dir`. The arguments are those of `lightning_mi.InformationPlaneCallback`.
+    """
+
+    def __init__(
+        self,
+        layers: str | Sequence[str] | Callable[[str, nn.Module], bool] | None = None,
+        estimators: Sequence[Estimator] | Estimator | None = None,
+        *,
+        data: Any = None,
+        num_samples: int = 2048,
+        every_n_epochs: int | None = None,
+        every_n_steps: int | None = None,
+        pool: str | Callable[[Tensor], Tensor] | None = None,
+        labels: bool | int | str | Callable[[Any], Any] | None = None,
+        forward: Callable[[Any, Any], Any] | None = None,
+        snapshots: bool = False,
+        store_probe: bool = False,
+        subsamples: int = 0,
+        shuffles: int = 0,
+        gradients: bool = False,
+        seed: int = 0,
+        prefix: str = "mi",
+    ) -> None:
+        self._settings = Settings.of(locals())
+        self._state = RunState(History(self._settings.as_json()))
+        self._training: _Training | None = None
+
+    @property
+    def history(self) -> History:
+        """Every measurement so far."""
+        return self._state.history
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the running Trainer."""
+        return vars(self) | {"_training": None}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer, checkpoint = calling_trainer()
+        prefixes = [one._settings.prefix for one in trainer.callback_handler.callbacks if isinstance(one, type(self))]
+        stored = files.read(checkpoint, self._file_name) if checkpoint else None
+        if stored is None:
+            self._state = RunState(History(self._settings.as_json()))
+        else:
+            self._state = RunState.from_state_dict(torch.load(io.BytesIO(stored), weights_only=True))
+        self._training = _Training(trainer, self._settings, self._state, folder_suffix(self._settings.prefix, prefixes))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.after_step(is_last=control.should_training_stop)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self._training:
+            self._state.add_loss((logs or {}).get("loss"))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.after_pass("val", due=False)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # If the coming evaluation stops the run, the best weights are loaded before any other hook.
+        may_be_last = control.should_training_stop or (args.load_best_model_at_end and control.should_evaluate)
+        if self._training:
+            self._training.after_pass("train", due=may_be_last)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+        if self._training and args.should_save and os.path.isdir(folder):
+            with self._training.measurer.messages.surviving(f"save the information plane's state in {folder}"):
+                torch.save(self._state.state_dict(), content := io.BytesIO())
+                files.write(folder, self._file_name, content.getvalue())
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:
+            self._training.finish(has_last_weights=not (args.load_best_model_at_end and state.best_model_checkpoint))
+        self._training = None
+
+    @property
+    def _file_name(self) -> str:
+        return f"information_plane_{self._settings.prefix}.pt"
+
+
+class _Training:
+    """One call of `train`: when the model is measured."""
+
+    def __init__(self, trainer: Any, settings: Settings, state: RunState, suffix: str) -> None:
+        self._trainer, self._host, self._schedule = trainer, TrainerHost(trainer, suffix), settings.schedule
+        check_model(self._host.model, settings)
+        data = settings.data and {split: self._host.loader_of(value) for split, value in settings.data.items()}
+        self.measurer = Measurer(self._host, replace(settings, data=data), state)
+        self._epoch = trainer.state.epoch or 0.0
+        self._due = self._unmeasured = not len(state.history)
+        if not self.measurer.splits.ready:
+            self._watch_inputs()
+        self._measure_if_due()
+
+    def after_step(self, *, is_last: bool) -> None:
+        state, before, self._epoch = self._trainer.state, self._epoch, self._trainer.state.epoch
+        self.measurer.strict, self._unmeasured, step = False, True, state.global_step
+        ends_epoch = self._epoch == round(self._epoch)
+        if ends_epoch or is_last:
+            self.measurer.splits.complete("train")
+        self._due |= is_last or (ends_epoch and self._schedule.after_epoch(round(self._epoch)))
+        self._due |= self._schedule.after_step(step - 1, step, step, int(before))
+        self._measure_if_due()
+
+    def after_pass(self, loop: str, *, due: bool) -> None:
+        self.measurer.splits.complete(loop)
+        self._due |= due
+        self._measure_if_due()
+
+    def finish(self, *, has_last_weights: bool) -> None:
+        self._due = has_last_weights
+        self._measure_if_due()
+        self.measurer.finish()
+        vars(self._trainer).pop("_prepare_inputs", None)
+
+    def _measure_if_due(self) -> None:
+        step = self._trainer.state.global_step
+        if self._due and self._unmeasured and self.measurer.measure(Moment(float(self._epoch), step), step):
+            self._unmeasured = False
+        self._due &= self._unmeasured
+
+    def _watch_inputs(self) -> None:
+        """The Trainer shows its batches to no callback, so a stream's are seen where it prepares them."""
+        prepare = self._trainer._prepare_inputs
+        rehearsed: set[str] = set()
+
+        def preparing(inputs: Any) -> Any:
+            inputs, loop = prepare(inputs), "train" if self._host.model.training else "val"
+            if self.measurer.strict and loop not in rehearsed:
+                rehearsed.add(loop)
+                self.measurer.rehearse(loop, 0, inputs)
+            self.measurer.splits.offer(loop, 0, inputs)
+            return inputs
+
+        self._trainer._prepare_inputs = preparing

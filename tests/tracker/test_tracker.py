@@ -1,0 +1,167 @@
+"""`Tracker` in loops of one's own."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.fabric import Fabric
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from lightning_mi import History, Tracker
+from tests.support import models
+from tests.support.models import MLP, VAL, X, Y
+from tests.support.runs import assert_right, events, fit, loaders, seed
+
+
+def loop(model, batches, tracker=None, epochs=range(2), optimizer=None, backward=torch.Tensor.backward):
+    """Ten steps an epoch, measured before the first and after each epoch."""
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+    if tracker is not None:
+        tracker.measure(10 * epochs[0], epochs[0])
+    for epoch in epochs:
+        losses = []
+        for x, y in batches:
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(model(x), y))
+            backward(losses[-1])
+            optimizer.step()
+        if tracker is not None:
+            tracker.measure(10 * (epoch + 1), epoch + 1, loss=torch.stack(losses).double().mean())
+
+
+@pytest.mark.parametrize("kind", [MLP, models.ResNet])
+def test_the_same_values_files_and_events_as_the_callback(tmp_path, kind):
+    options = {"every_n_epochs": 1, "data": "train", "num_samples": 100, "snapshots": True}
+    run = fit(tmp_path, kind, options, lambda model: loaders(model)[0], logger=True, accelerator="cpu")
+    seed()
+    model = kind()
+    train = loaders(model)[0]
+    with Tracker(model, {"train": train}, log_dir=tmp_path / "own", num_samples=100, snapshots=True) as tracker:
+        loop(model, train, tracker)
+    torch.testing.assert_close(model.state_dict(), run.model.state_dict(), rtol=0, atol=0)
+    ours, theirs = (Path(folder, "information_plane") for folder in (tmp_path / "own", run.trainer.log_dir))
+    for name in "history.csv", "radii.csv", "loss.csv":
+        assert (ours / name).read_bytes() == (theirs / name).read_bytes()
+    assert {path.name for path in ours.rglob("*")} == {path.name for path in theirs.rglob("*")}
+    ours, theirs = events(ours.parent), events(theirs.parent)
+    tags = [tag for tag in theirs.Tags()["scalars"] if tag.startswith("mi_")]
+    assert sorted(ours.Tags()["scalars"]) == sorted(tags)
+    assert all([e.value for e in ours.Scalars(tag)] == [e.value for e in theirs.Scalars(tag)] for tag in tags)
+    assert [event.step for event in ours.Scalars("mi_kernel_i_xt/" + run.frame.layer[0])] == [0, 10, 20]
+    assert [ours.Tags()[kind] for kind in ("images", "tensors")] == [
+        theirs.Tags()[kind] for kind in ("images", "tensors")
+    ]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "64-true"])
+def test_fabric(precision):
+    ends = []
+    for tracked in False, True:
+        seed()
+        fabric, module = Fabric(accelerator="cpu", precision=precision), MLP()
+        model, optimizer = fabric.setup(module, torch.optim.Adam(module.parameters(), 1e-2))
+        train, val = fabric.setup_dataloaders(*loaders(module))
+        tracker = Tracker(model, val) if tracked else None
+        loop(model, train, tracker, optimizer=optimizer, backward=fabric.backward)
+        ends.append((module.state_dict(), torch.get_rng_state()))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    assert_right(tracker.history.to_frame(), module, tolerance=0.02 if "16" in precision else 1e-3)
+
+
+def test_ddp_needs_no_agreement_on_who_measures(tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+from lightning.fabric import Fabric
+from tests.tracker.test_tracker import *
+fabric, ends = Fabric(accelerator="cpu", devices=2, strategy="ddp"), []
+fabric.launch()
+for asking in [], [0], [0, 1]:
+    seed()
+    module = models.ResNet()
+    model, optimizer = fabric.setup(module, torch.optim.Adam(module.parameters(), 1e-2))
+    train, val = fabric.setup_dataloaders(*loaders(module))
+    tracker = Tracker(model, val, log_dir={str(tmp_path)!r}) if fabric.global_rank in asking else None
+    loop(model, train, tracker, range(4), optimizer, fabric.backward)
+    ends.append(module.state_dict())
+    torch.testing.assert_close(ends[0], ends[-1], rtol=0, atol=0)
+if fabric.global_rank == 0:
+    assert_right(History.load({str(tmp_path)!r}).to_frame(), module)
+""")
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "TEST_ACCELERATOR": "cpu"}
+    done = subprocess.run([sys.executable, tmp_path / "train.py"], env=environment, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    assert sorted(path.name for path in tmp_path.glob("information*")) == ["information_plane", "information_plane.1"]
+
+
+def test_a_mapping_is_passed_by_keyword():
+    module = models.HuggingFace()
+    tracker = Tracker(module.model, DataLoader(module.dataset(VAL), 16))
+    tracker.measure(0)
+    frame = tracker.history.to_frame()
+    assert_right(frame.assign(layer="model." + frame.layer), module)
+
+
+def test_a_loaded_state_goes_on_with_the_same_probe_and_radii(tmp_path):
+    seed()
+    model, stream = MLP(), io.BytesIO()
+    first = Tracker(model, (X, Y), log_dir=tmp_path, num_samples=100)
+    loop(model, loaders(model)[0], first, range(1))
+    torch.save(first.state_dict(), stream)
+    stream.seek(0)
+    second = Tracker(model, (X, Y), log_dir=tmp_path / "resumed", num_samples=100, seed=7)
+    second.load_state_dict(torch.load(stream, weights_only=True))
+    loop(model, loaders(model)[0], None, range(1, 2))
+    for tracker in first, second:
+        tracker.measure(20, 2)
+    assert History.load(tmp_path / "resumed/information_plane").to_frame().equals(first.history.to_frame())
+
+
+def test_gradients_need_a_loss():
+    model = MLP()
+    with pytest.raises(ValueError, match="Let forward= return it"):
+        Tracker(model, loaders(model)[1], gradients=True).measure(0)
+    tracker = Tracker(model, loaders(model)[1], gradients=True, forward=lambda model, batch: model.loss(batch))
+    tracker.measure(0)
+    assert "snr" in set(tracker.history.to_frame().quantity)
+
+
+def test_without_epochs_the_history_counts_steps():
+    tracker = Tracker(MLP(), (X[:50], Y[:50]))
+    for step in 0, 7, 7:
+        tracker.measure(step)
+    assert (tracker.history.clock, tracker.history.moments) == ("step", [(0, 0), (7, 7)])
+    with pytest.raises(ValueError, match="always or never"):
+        tracker.measure(8, 1)
+    with pytest.raises(ValueError, match="before the last measurement"):
+        tracker.measure(3)
+
+
+def test_only_the_first_measurement_raises():
+    model = MLP()
+    tracker = Tracker(model, (X[:50], Y[:50]))
+    tracker.measure(0)
+    model.net[0] = nn.Linear(3, 16)
+    with pytest.warns(UserWarning, match="failed at step 1"):
+        tracker.measure(1)
+    with pytest.raises(ValueError, match="shapes cannot be multiplied"):
+        Tracker(model, (X[:50], Y[:50])).measure(0)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "options", "message"),
+    [
+        (MLP(), "val", {}, "names a Trainer's loader"),
+        (MLP(), None, {}, "data is needed"),
+        (MLP(), (X, Y), {"snapshots": True}, "log_dir="),
+        (MLP(), (X, Y), {"layers": "fc"}, "The names are"),
+        (nn.LazyLinear(3), (X, Y), {}, "Run one batch"),
+    ],
+)
+def test_mistakes_are_named(model, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        Tracker(model, data, **options).measure(0)
