@@ -1,5 +1,7 @@
 """Every path through the geometry, against SciPy and scikit-learn on exact float64 distances."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,12 @@ from lightning_mi.geometry import Geometry, diameters, distances, neighbours, st
 from tests.support.clouds import CLOUDS
 
 PATHS = ["host", "host in strips", "torch", "torch in strips"]
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
+# On an accelerator, torch's paths run there, and the host's are left to the run without one.
+DEVICE = {"cpu": "cpu", "cuda": "cuda", "standin-cuda": "sim", "standin-mps": "cpu"}[ACCELERATOR]
 
 
-@pytest.fixture(params=[*PATHS, CUDA])
+@pytest.fixture(params=PATHS if DEVICE == "cpu" else PATHS[2:])
 def device(request, monkeypatch):
     """Makes 300 points take the routes of thousands: float32, several strips and, if asked, no cache."""
     monkeypatch.setattr(distances, "_SMALL", 0)
@@ -24,7 +28,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(distances, "CACHE_BYTES", 0)
         monkeypatch.setattr(distances, "STRIP_CELLS", 20_000)
         monkeypatch.setattr(neighbours, "_LIST_CELLS", 20_000)
-    return None if "host" in request.param else torch.device("cuda" if request.param == "cuda" else "cpu")
+    return None if "host" in request.param else torch.device(DEVICE)
 
 
 @pytest.fixture(params=[(name, width) for name in CLOUDS for width in (3, 70)], ids=str)

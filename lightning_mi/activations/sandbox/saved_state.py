@@ -127,10 +127,11 @@ class SavedState:
 
     def _before_call(self, frame: types.FrameType) -> None:
         with torch._C.DisableTorchFunction():
-            code, values = frame.f_code, frame.f_locals
             is_own = self._is_own(frame.f_globals["__name__"])
             self._save_variables(variables.named_variables(frame), is_own)
-            enclosed = [values[name] for name in code.co_freevars if name in values]
+            # Read only now, since Python writes these back into the frame, and an iterator may just have been hidden.
+            values = frame.f_locals
+            enclosed = [values[name] for name in frame.f_code.co_freevars if name in values]
             self._save(enclosed if is_own else list(variables.generators_in(enclosed)), is_global=True)
             # An argument may be a default that lives on, or a generator that the caller has just seeded on purpose.
             for value in values.values():

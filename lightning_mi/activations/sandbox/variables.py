@@ -59,7 +59,7 @@ def is_installed(module_name: str) -> bool:
 
 
 def named_variables(frame: types.FrameType) -> list[Variable]:
-    """The globals that a function names, those that it names in the modules among them, and the cells it rebinds."""
+    """The globals that a function names, those that it names in the modules among them, and its closure's cells."""
     code, names = frame.f_code, frame.f_code.co_names
     found = [Variable.of(frame.f_globals, name) for name in names]
     modules: set[int] = set()
@@ -68,7 +68,8 @@ def named_variables(frame: types.FrameType) -> list[Variable]:
         if is_a(module, types.ModuleType) and not _is_foreign_code(module.__name__) and id(module) not in modules:
             modules.add(id(module))
             found += [Variable.of(vars(module), name) for name in names if name in vars(module)]
-    if _rebinds_a_cell(code):
+    # A frame does not give its cells, and searching for them is slow. Most can be saved through their values.
+    if _rebinds_a_cell(code) or any(hasattr(type(frame.f_locals.get(name)), "__next__") for name in code.co_freevars):
         functions = [one for one in gc.get_referrers(code) if isinstance(one, types.FunctionType)]
         found += [Variable.of(cell, "cell_contents") for one in functions for cell in one.__closure__ or ()]
     return found

@@ -151,7 +151,7 @@ def _has_live_iterator(loader: Any) -> bool:
     return any(isinstance(value, Iterator) for name, value in vars(loader).items() if name != "_iterator")
 
 
-def _copied(loader: Any, **attributes: Any) -> Any:
+def _copied(loader: Any, /, **attributes: Any) -> Any:
     # A DataLoader refuses to have its sampler set, and a subclass may take other arguments.
     own = copy.copy(loader)
     vars(own).update(attributes)

@@ -1,5 +1,7 @@
 """Nothing is lost: checkpoints, kills and stored formats."""
 
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,11 +13,11 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_mi import DBSCANEstimator, History, InformationPlaneCallback
+from lightning_mi import DBSCANEstimator, History, InformationPlaneCallback, measure, profile
 from lightning_mi.snapshots import list_snapshots
 from tests.support.data import Stream, streams
-from tests.support.models import MLP, TRAIN, VAL
-from tests.support.runs import assert_right, fit, loaders
+from tests.support.models import MLP, TRAIN, VAL, X, Y
+from tests.support.runs import assert_right, fit, loaders, seed
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
 
@@ -173,3 +175,26 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     assert run.steps == [0, 10, 20]
     assert run.frame.iloc[: len(frame)].equals(frame)
     assert run.callback.history.meta["splits"]["val"]["layers"] == stored.meta["splits"]["val"]["layers"]
+
+
+def test_a_format_1_stream_keeps_its_stored_probe(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format_1_streams") / "stream", tmp_path / "run"))
+    stored = torch.load(next(Path().rglob("probe_*.pt")))
+    rows = torch.cdist(torch.cat([x for x, _ in stored]), X[TRAIN]).argmin(1)
+    assert sorted(rows.tolist()) != list(range(48))
+    options = {"layers": "net.4", "every_n_epochs": 1}
+    run = fit(tmp_path, Steady, options, lambda model: streams(model)[0], ckpt_path="epoch=0.ckpt")
+    assert (run.steps, set(run.frame.split)) == ([0, 10, 20], {"train"})
+    expected = measure(run.model.eval().reference(rows)["net.4"])["kernel"]["i_xt"]
+    assert run.frame.query("estimator == 'kernel' and quantity == 'i_xt'").value.iloc[-1] == pytest.approx(expected)
+
+
+def test_format_1s_waiting_weights_stay_and_profile_measures_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format_1_streams") / "waiting", tmp_path / "run"))
+    run = fit(tmp_path, Steady, {"layers": "net.4"}, lambda model: streams(model)[0], ckpt_path="step=3.ckpt")
+    assert run.steps[-1] == run.trainer.global_step
+    folder = re.search(r"checkpoints='(.*)'", capsys.readouterr().out)[1]
+    early = profile(Steady(), (X[VAL], Y[VAL]), checkpoints=folder).to_frame()
+    assert early.step.unique().tolist() == [0, 2]
+    seed()
+    assert_right(early, Steady(), step=0)

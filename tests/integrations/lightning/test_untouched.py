@@ -1,0 +1,365 @@
+"""Steps, datasets and callbacks whose state lies in unusual places: training is the same to the bit."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+from datetime import timedelta
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data as D
+
+from lightning_mi import Estimator, KernelEstimator, capture, measure
+from lightning_mi.activations.sandbox import contents
+from tests.integrations.lightning.test_resuming import Steady
+from tests.support import helpers, models
+from tests.support.data import streams
+from tests.support.models import MLP, TRAIN, VAL, X, Y
+from tests.support.runs import assert_right, fit, fit_untouched, loaders
+
+KEY = "mi_kernel_i_xt/net.4"
+
+
+def cycling():
+    values = itertools.cycle(range(7))
+    return lambda: next(values)
+
+
+def sobol():
+    engine = torch.quasirandom.SobolEngine(1)
+    return lambda: engine.draw().item()
+
+
+def reading():
+    file = open(__file__, "rb")  # noqa: SIM115
+    return lambda: file.read(1)[0] / 100
+
+
+SOURCES = {
+    "comprehension": lambda: helpers.in_a_comprehension,
+    "default argument": lambda: helpers.by_default,
+    "globals": lambda: helpers.counted,
+    "global iterator": lambda: helpers.from_an_iterator,
+    "closure": helpers.closure,
+    "static method": lambda: helpers.Noise.draw,
+    "module attribute": lambda: lambda: helpers.GENERATOR.random(),
+    "sobol": sobol,
+    "enclosed iterator": cycling,
+    "open file": reading,
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_state_that_a_step_reaches_by_name(tmp_path, name):
+    class Drawing(MLP):
+        def build(self):
+            super().build()
+            helpers.reset()
+            self.draw = SOURCES[name]()
+
+        def loss(self, batch):
+            weight = 1 + self.draw()
+            return weight * F.cross_entropy(self(batch[0]), batch[1])
+
+    run = fit_untouched(tmp_path, Drawing, max_epochs=1)
+    assert_right(run.frame, run.model)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_state_that_a_dataset_reaches_by_name(tmp_path, name):
+    class Weighted(MLP):
+        def loss(self, batch):
+            return batch[2].mean().float() * F.cross_entropy(self(batch[0]), batch[1])
+
+    class Drawing(D.TensorDataset):
+        def __init__(self):
+            super().__init__(X[TRAIN], Y[TRAIN])
+            helpers.reset()
+            self.draw = SOURCES[name]()
+
+        def __getitem__(self, index):
+            return *super().__getitem__(index), np.float32(self.draw())
+
+    if "iterator" in name and sys.platform != "linux":
+        pytest.skip("only a fork can read such a dataset")
+    run = fit_untouched(tmp_path, Weighted, data=lambda model: D.DataLoader(Drawing(), 16), max_epochs=1)
+    assert_right(run.frame, run.model, TRAIN)
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    monkeypatch.setattr(contents, "_EAGER_BYTES", 0)
+    monkeypatch.setattr(contents, "_PAGE", 256)
+
+
+class Banked(MLP):
+    """Writes to its tensors in place, in every way that torch has."""
+
+    def build(self):
+        super().build()
+        self.net.insert(4, nn.BatchNorm1d(8))
+        self.table, self.bank = nn.Embedding(10, 4, max_norm=0.1), torch.zeros(40, 64)
+        self.register_buffer("average", torch.zeros(16, 64))
+
+    def loss(self, batch):
+        x, y = batch
+        self.bank[y.cpu(), 3] += 1
+        self.bank.T[5:9].add_(1)
+        torch.add(self.average, self.net[0].weight.detach(), out=self.average)
+        torch._foreach_mul_([self.net[0].weight.data], 0.999)
+        weight = 1 + self.bank.mean().item() + self.average.mean() + self.table(y).mean()
+        return weight * F.cross_entropy(self(x), y)
+
+
+@pytest.mark.parametrize("options", [{}, {"gradients": True}])
+def test_large_tensors_are_saved_as_they_are_written(tmp_path, nothing_is_small, options):
+    assert len(fit_untouched(tmp_path, Banked, options).steps) == 6
+
+
+def test_weights_that_are_only_read_are_not_copied(nothing_is_small, monkeypatch):
+    monkeypatch.setattr(contents, "_MOST_BYTES", 0)
+    model = MLP().eval()
+    torch.testing.assert_close(capture(model, X[VAL])["net.5"], model(X[VAL]))
+
+
+@pytest.mark.parametrize("writer", ["numpy", "torch", "too much"])
+def test_a_step_whose_writes_could_not_be_undone_gives_way_to_forward(
+    tmp_path, nothing_is_small, monkeypatch, capsys, writer
+):
+    monkeypatch.setattr(contents, "_MOST_BYTES", 1000)
+
+    class Counting(MLP):
+        def build(self):
+            super().build()
+            self.counts = torch.zeros(999) if writer == "too much" else np.zeros(999)
+
+        def loss(self, batch):
+            counts = torch.from_numpy(self.counts) if writer == "torch" else self.counts
+            counts += 1
+            return F.cross_entropy(self(batch[0]), batch[1]) / float(counts[0])
+
+    run = fit_untouched(tmp_path, Counting)
+    assert_right(run.frame, run.model)
+    assert "run as module(batch[0])" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a fork")
+@pytest.mark.parametrize(
+    "store", [torch.Tensor.clone, lambda x: x.numpy().copy(), lambda x: [row.clone() for row in x]]
+)
+def test_a_large_dataset_that_changes_its_rows_in_place(tmp_path, nothing_is_small, monkeypatch, store):
+    monkeypatch.setattr("lightning_mi.tracker.probes.loaders.DATASET_ENTRIES", 0)
+    monkeypatch.setattr("lightning_mi.activations.sandbox.reachable._STRUCTURE", 100)
+
+    class Fading(D.Dataset):
+        def __init__(self):
+            self.rows = store(X[TRAIN] * 2)
+
+        def __len__(self):
+            return 160
+
+        def __getitem__(self, index):
+            self.rows[index] /= 2
+            return self.rows[index], Y[index]
+
+    run = fit_untouched(tmp_path, data=lambda model: D.DataLoader(Fading(), 16))
+    assert_right(run.frame, run.model, TRAIN)
+
+
+def test_a_buffer_can_still_be_resized():
+    model = MLP()
+    model.register_buffer("ranges", torch.zeros(1))
+    capture(model, X[:9])
+    assert model.ranges.resize_(100).shape == (100,)
+
+
+def test_a_module_that_a_step_imports_stays_whole(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text(
+        "from tests.support.helpers import SEEN\nclass Plugin: ...\nSEEN.append(Plugin)\nready = 1"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    helpers.reset()
+
+    def forward(model, x):
+        assert len(helpers.SEEN) < 2
+        import late
+
+        return model(x * late.ready)
+
+    capture(MLP(), X[:9], forward=forward)
+    assert [sys.modules.pop("late").Plugin] == helpers.SEEN
+
+
+def test_validation_hooks_run_only_when_the_trainer_runs_them(tmp_path):
+    class Hooked(MLP):
+        def on_validation_start(self):
+            (tmp_path / f"{self.global_step}").touch()
+
+        on_validation_epoch_start = on_validation_start
+
+    fit(tmp_path, Hooked, num_sanity_val_steps=0)
+    assert sorted(path.name for path in tmp_path.glob("[0-9]*")) == ["10", "20"]
+
+
+def test_a_step_can_neither_stop_the_run_nor_save_a_checkpoint(tmp_path):
+    class Meddling(MLP):
+        def validation_step(self, batch, batch_idx):
+            if self.global_step == 4:
+                self.trainer.should_stop = True
+                self.trainer.save_checkpoint(tmp_path / "early.ckpt")
+            super().validation_step(batch, batch_idx)
+
+    assert fit_untouched(tmp_path, Meddling).steps[-1] == 20
+    assert not (tmp_path / "early.ckpt").exists()
+
+
+def test_a_signal_waits_until_the_model_is_back(tmp_path):
+    class Signalled(models.ResNet):
+        def validation_step(self, batch, batch_idx):
+            if self.global_step == 2 and batch_idx == 1:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            super().validation_step(batch, batch_idx)
+
+    model, seen = Signalled(), set()
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.add((model.training, int(model.bn.num_batches_tracked))))
+    try:
+        fit(tmp_path, lambda: model)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == {(True, 2)}
+
+
+def test_overlapping_threads_leave_the_switches_as_they_were():
+    inside, first_done = threading.Barrier(2), threading.Event()
+
+    class Waiting(Estimator):
+        name = "waiting"
+
+        def estimate(self, layer):
+            inside.wait(60)
+            if layer.y is not None:
+                first_done.wait(60)
+            return {"i_xt": 0.0}
+
+    first = threading.Thread(target=lambda: (measure(X[:9], None, Waiting()), first_done.set()))
+    first.start()
+    while not inside.n_waiting:
+        first.join(0.01)
+    measure(X[:9], Y[:9], Waiting())
+    assert torch.backends.mkldnn.enabled
+
+
+class Trained(pl.Callback):
+    """Keeps the weights after the last update."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.current_epoch < 3:
+            self.weights = {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def averaging(name):
+    if name == "swa":
+        return callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None)
+    if not hasattr(callbacks, "WeightAveraging"):
+        pytest.skip("needs Lightning 2.5.3")
+    return callbacks.WeightAveraging()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "data"),
+    [("ema", MLP, loaders), ("ema", MLP, streams), ("swa", MLP, streams), ("swa", models.ResNet, loaders)],
+)
+def test_with_averaging_the_last_point_is_of_the_trained_weights(tmp_path, name, kind, data):
+    trained = Trained()
+    options = {"data": data, "max_epochs": 3, "extra": lambda: [trained, averaging(name)]}
+    run = fit_untouched(tmp_path, kind, {"every_n_epochs": 2}, **options)
+    assert isinstance(run.trainer.callbacks[0], Trained)
+    assert run.steps[-1] == 30
+    assert any(not torch.equal(value, trained.weights[key]) for key, value in run.model.state_dict().items())
+    run.model.load_state_dict(trained.weights)
+    assert_right(run.frame, run.model)
+
+
+def test_a_monitored_validation_stream_is_measured_on_the_trained_weights(tmp_path):
+    trained, stopping = Trained(), callbacks.EarlyStopping(KEY, check_on_train_epoch_end=False)
+    run = fit(tmp_path, data=streams, max_epochs=1, extra=lambda: [stopping, trained, averaging("ema")])
+    run.model.load_state_dict(trained.weights)
+    assert float(stopping.best_score) == pytest.approx(
+        measure(run.model.eval().reference(VAL)["net.4"])["kernel"]["i_xt"]
+    )
+
+
+def test_a_diverged_model_is_never_kept_as_the_best(tmp_path):
+    class Diverging(MLP):
+        def on_train_epoch_start(self):
+            self.net[3].weight.data *= torch.nan if self.current_epoch == 1 else 1
+
+    saver = callbacks.ModelCheckpoint(tmp_path, "{epoch}", KEY, mode="max", save_top_k=-1)
+    with pytest.warns(UserWarning, match="NaN"):
+        run = fit(tmp_path, Diverging, extra=lambda: [saver], enable_checkpointing=True)
+    assert run.trainer.callback_metrics[KEY].isnan()
+    assert run.trainer.callback_metrics["mi_kernel_i_xt/net.1"].isnan()
+    assert sorted(score.isfinite().item() for score in saver.best_k_models.values()) == [False, True]
+
+
+def test_a_checkpoint_on_a_timer_sees_fresh_values(tmp_path):
+    saver = callbacks.ModelCheckpoint(
+        tmp_path, "{step}", KEY, save_top_k=-1, train_time_interval=timedelta(seconds=1e-6)
+    )
+    run = fit(
+        tmp_path,
+        Steady,
+        {"estimators": KernelEstimator()},
+        extra=lambda: [saver],
+        enable_checkpointing=True,
+        max_epochs=1,
+    )
+    scores = {int(path.rpartition("=")[2][:-5]): float(score) for path, score in saver.best_k_models.items()}
+    curve = run.frame.query("estimator == 'kernel' and layer == 'net.4'").set_index("step").value
+    assert len(scores) > 5
+    assert scores == pytest.approx(curve[list(scores)].to_dict())
+
+
+def test_small_half_precision_gradients_do_not_vanish(tmp_path):
+    class Faint(Steady):
+        def loss(self, batch):
+            return 1e-7 * super().loss(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    def norm(plugins):
+        run = fit(tmp_path, Faint, {"gradients": True}, max_steps=1, plugins=plugins, accelerator="cpu")
+        return run.frame.query("quantity == 'mean_norm'").value.tolist()
+
+    assert norm([MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]) == pytest.approx(
+        norm([]), rel=0.05, abs=0
+    )
+
+
+def test_mlflow_gets_a_second_call_under_a_name_of_its_own(tmp_path):
+    class MLFlowLogger(pl.loggers.CSVLogger):
+        keys = frozenset()
+
+        def log_metrics(self, metrics, step=None):
+            self.keys |= set(metrics)
+
+    logger = MLFlowLogger(tmp_path)
+    fit(tmp_path, models.SharedActivation, logger=logger, max_epochs=1)
+    assert "mi_kernel_i_xt/act-2" in logger.keys
+    assert not any(":" in key for key in logger.keys)
+
+
+def test_nothing_of_the_data_or_the_weights_reaches_the_disk(tmp_path):
+    saver = callbacks.ModelCheckpoint(tmp_path / "own", every_n_train_steps=3)
+    fit(tmp_path, data=streams, extra=lambda: [saver], enable_checkpointing=True)
+    written = {path.name for path in (tmp_path / "information_plane").iterdir()}
+    assert {name for name in written if not name.endswith(".csv")} == {".owner", "meta.json"}

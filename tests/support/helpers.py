@@ -1,0 +1,56 @@
+"""Code with state of its own, as users keep in a file beside their model."""
+
+import random
+
+import numpy as np
+import torch
+
+
+def reset():
+    global GENERATOR, CALLS, SEEN, BATCHES
+    GENERATOR, CALLS, SEEN, BATCHES = np.random.default_rng(0), 0, [], iter(range(10**6))
+    Noise.generator.seed(0)
+    Noise.count = 0
+    by_default.__defaults__[0].manual_seed(0)
+
+
+def in_a_comprehension():
+    return sum([GENERATOR.random() for _ in range(2)])
+
+
+def by_default(generator=torch.Generator()):  # noqa: B008
+    return torch.rand((), generator=generator).item()
+
+
+def counted():
+    global CALLS
+    CALLS += 1
+    SEEN.append(CALLS)
+    return 1 / CALLS + 1 / len(SEEN)
+
+
+def from_an_iterator():
+    return next(BATCHES) / 100
+
+
+def closure():
+    count = 0
+
+    def more():
+        nonlocal count
+        count += 1
+        return 1 / count
+
+    return more
+
+
+class Noise:
+    generator, count = random.Random(), 0
+
+    @staticmethod
+    def draw():
+        Noise.count += 1
+        return Noise.generator.random() / Noise.count
+
+
+reset()
