@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_mi import BinningEstimator, measure
 from tests.support import models
 from tests.support.models import MLP, TRAIN, VAL, X, Y
-from tests.support.runs import assert_right, events, fit, fit_untouched, loaders, seed
+from tests.support.runs import ACCELERATOR, assert_right, events, fit, fit_untouched, loaders, seed
 
 WITHOUT_NORMS = [
     models.MLP,
@@ -79,6 +79,7 @@ def test_gan_with_two_optimisers(tmp_path):
     assert kernel["generator"] < 0.1 < kernel["critic"]
 
 
+@pytest.mark.skipif("standin" in ACCELERATOR, reason="the stand-in cannot hold a lazy parameter")
 def test_lazy_modules_draw_their_own_weights(tmp_path):
     run = fit_untouched(tmp_path, models.Lazy, num_sanity_val_steps=0)
     assert run.steps[0] == 0

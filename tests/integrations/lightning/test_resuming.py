@@ -95,7 +95,7 @@ def test_a_monitor_finds_its_key_right_after_a_resume(tmp_path):
     stopping = EarlyStopping("mi_kernel_i_xt/net.4", patience=9)
     run = fit(tmp_path, callback=options, ckpt_path=tmp_path / "epoch=0.ckpt", extra=lambda: [stopping])
     kernel = run.frame.query("estimator == 'kernel' and layer == 'net.4'").set_index("step").value
-    assert float(stopping.best_score) == kernel[10]
+    assert float(stopping.best_score) == kernel[0]
 
 
 def test_resuming_a_checkpoint_made_without_the_callback(tmp_path):

@@ -262,7 +262,7 @@ class Trained(pl.Callback):
 
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.current_epoch < 3:
-            self.weights = {name: value.clone() for name, value in module.state_dict().items()}
+            self.weights = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
 
 
 def averaging(name):
