@@ -26,6 +26,7 @@ nav:
   - Quick start: index.md
   - reading.md
   - callback.md
+  - loops.md
   - supported.md
   - choosing.md
   - estimators.md

@@ -1,5 +1,7 @@
 """Pins each private name of Lightning that the package uses."""
 
+from datetime import timedelta
+
 import pytest
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Callback
@@ -49,3 +51,19 @@ def test_wrapped_sampler():
 
 def test_checkpoint_interval():
     assert internals.checkpoint_interval(ModelCheckpoint(every_n_train_steps=7)) == 7
+
+
+def test_the_timers_of_validation_and_of_checkpoints(tmp_path):
+    saver, seen = ModelCheckpoint(tmp_path, train_time_interval=timedelta(hours=2)), []
+
+    class Ask(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            seen[:] = internals.seconds_to_validation(trainer), internals.seconds_to_checkpoint(saver)
+
+    options = {"val_check_interval": timedelta(hours=1), "enable_checkpointing": True, "max_epochs": 1}
+    fit(tmp_path, callback=False, extra=lambda: [Ask(), saver], **options)
+    assert seen == pytest.approx([3600, 7200], abs=600)
+
+
+def test_skips_backward(gan):
+    assert internals.skips_backward(gan.trainer) is False
