@@ -12,6 +12,7 @@ from lightning_mi.integrations.lightning.fitting import Fit
 from lightning_mi.integrations.lightning.host import check_strategy
 from lightning_mi.integrations.lightning.packages import CALLBACKS
 from lightning_mi.integrations.lightning.spawning import SharedFolderName
+from lightning_mi.tracker.checkpoints import finished_epochs
 from lightning_mi.tracker.measurer import check_model
 from lightning_mi.tracker.reporting.folder import folder_suffix
 from lightning_mi.tracker.settings import Settings
@@ -75,6 +76,8 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         # The Trainer whose next fit continues `_state`; any, if that state has just been loaded.
         self._continued_by: int | None = None
         self._resuming = False
+        # Which module's weights are known to be of which epoch and step. The Trainer's counters may be others.
+        self._weights: tuple[int, float | None, int] | None = None
         # What is running, if anything.
         self._fit: Fit | None = None
         self._evaluation: Evaluation | None = None
@@ -123,7 +126,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._evaluation:
-            self._evaluation.note_checkpoint(checkpoint)
+            self._weights = id(pl_module), finished_epochs(checkpoint), checkpoint.get("global_step", 0)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         check_model(pl_module, self._settings)
@@ -132,7 +135,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         continues = self._resuming or self._continued_by == id(trainer)
         if not continues or (trainer.global_step, trainer.current_epoch) == (0, 0):
             self._state = self._new_state()
-        self._resuming, self._continued_by = False, id(trainer)
+        self._resuming, self._continued_by, self._weights = False, id(trainer), None
         if self._fit:
             self._fit.begin(self._state)
 
@@ -158,8 +161,13 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.finish()
+            self._weights = id(pl_module), *self._fit.finish()
             _post(self._spawned_fit, trainer, self._state.history)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._evaluation:
+            known = self._weights[1:] if self._weights and self._weights[0] == id(pl_module) else None
+            self._evaluation.begin(*known or (trainer.current_epoch, trainer.global_step))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -174,7 +182,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
             self._evaluated = history
             _post(self._spawned_evaluation, trainer, history)
 
-    on_test_batch_start, on_test_end = on_validation_batch_start, on_validation_end
+    on_test_start, on_test_batch_start, on_test_end = on_validation_start, on_validation_batch_start, on_validation_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:

@@ -1,6 +1,7 @@
 """The callback for Hugging Face's `Trainer`. It needs the extra `huggingface`."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -70,6 +71,9 @@ class InformationPlaneCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, checkpoint = calling_trainer()
+        if self._training:
+            # The last run ended with an error.
+            self._training.stop_watching()
         prefixes = [one._settings.prefix for one in trainer.callback_handler.callbacks if isinstance(one, type(self))]
         stored = files.read(checkpoint, self._file_name) if checkpoint else None
         if stored is None:
@@ -82,19 +86,15 @@ class InformationPlaneCallback(TrainerCallback):
         if self._training:
             self._training.after_step(is_last=control.should_training_stop)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self._training:
-            self._state.add_loss((logs or {}).get("loss"))
-
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training:
-            self._training.after_pass("val", due=False)
+            self._training.after_evaluation()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # If the coming evaluation stops the run, the best weights are loaded before any other hook.
         may_be_last = control.should_training_stop or (args.load_best_model_at_end and control.should_evaluate)
         if self._training:
-            self._training.after_pass("train", due=may_be_last)
+            self._training.after_epoch(is_cut_short=control.should_training_stop, may_be_last=may_be_last)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
@@ -123,8 +123,11 @@ class _Training:
         self.measurer = Measurer(self._host, replace(settings, data=data), state)
         self._epoch = trainer.state.epoch or 0.0
         self._due = self._unmeasured = not len(state.history)
+        self._state, self._rehearsed = state, set[str]()
+        # The Trainer shows a callback neither its batches nor each step's loss.
+        self._watches = [_Watch(trainer, "training_step", self._add_loss)]
         if not self.measurer.splits.ready:
-            self._watch_inputs()
+            self._watches.append(_Watch(trainer, "_prepare_inputs", self._offer))
         self._measure_if_due()
 
     def after_step(self, *, is_last: bool) -> None:
@@ -137,16 +140,28 @@ class _Training:
         self._due |= self._schedule.after_step(step - 1, step, step, int(before))
         self._measure_if_due()
 
-    def after_pass(self, loop: str, *, due: bool) -> None:
-        self.measurer.splits.complete(loop)
-        self._due |= due
+    def after_evaluation(self) -> None:
+        self.measurer.splits.complete("val")
+        self._measure_if_due()
+
+    def after_epoch(self, *, is_cut_short: bool, may_be_last: bool) -> None:
+        self.measurer.splits.complete("train")
+        if not is_cut_short and self._epoch != round(self._epoch):
+            # With a stream, the Trainer's own count is not whole at an epoch's end.
+            self._epoch = math.ceil(self._epoch)
+            self._due |= self._schedule.after_epoch(self._epoch)
+        self._due |= may_be_last
         self._measure_if_due()
 
     def finish(self, *, has_last_weights: bool) -> None:
         self._due = has_last_weights
         self._measure_if_due()
         self.measurer.finish()
-        vars(self._trainer).pop("_prepare_inputs", None)
+        self.stop_watching()
+
+    def stop_watching(self) -> None:
+        for watch in self._watches:
+            watch.remove()
 
     def _measure_if_due(self) -> None:
         step = self._trainer.state.global_step
@@ -154,17 +169,36 @@ class _Training:
             self._unmeasured = False
         self._due &= self._unmeasured
 
-    def _watch_inputs(self) -> None:
-        """The Trainer shows its batches to no callback, so a stream's are seen where it prepares them."""
-        prepare = self._trainer._prepare_inputs
-        rehearsed: set[str] = set()
+    def _add_loss(self, loss: Any) -> None:
+        # The Trainer has divided it among the accumulated batches.
+        batches = self._trainer.args.gradient_accumulation_steps
+        self._state.add_loss(loss, getattr(self._trainer, "current_gradient_accumulation_steps", batches))
 
-        def preparing(inputs: Any) -> Any:
-            inputs, loop = prepare(inputs), "train" if self._host.model.training else "val"
-            if self.measurer.strict and loop not in rehearsed:
-                rehearsed.add(loop)
-                self.measurer.rehearse(loop, 0, inputs)
-            self.measurer.splits.offer(loop, 0, inputs)
-            return inputs
+    def _offer(self, inputs: Any) -> None:
+        loop = "train" if self._host.model.training else "val"
+        if self.measurer.strict and loop not in self._rehearsed:
+            self._rehearsed.add(loop)
+            self.measurer.rehearse(loop, 0, inputs)
+        self.measurer.splits.offer(loop, 0, inputs)
 
-        self._trainer._prepare_inputs = preparing
+
+class _Watch:
+    """Stands in for a method of a Trainer, and shows each of its results to `look` until it is removed."""
+
+    def __init__(self, trainer: Any, name: str, look: Callable[[Any], None]) -> None:
+        self._trainer, self._name = trainer, name
+        self._look: Callable[[Any], None] | None = look
+        self._method, self._was_own = getattr(trainer, name), name in vars(trainer)
+        setattr(trainer, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._method(*args, **kwargs)
+        if self._look:
+            self._look(result)
+        return result
+
+    def remove(self) -> None:
+        """Other callbacks' watches may lie over this one or under it, so it stays until all on top have ended."""
+        self._look = None
+        while isinstance(top := vars(self._trainer).get(self._name), _Watch) and top._look is None:
+            setattr(self._trainer, self._name, top._method) if top._was_own else delattr(self._trainer, self._name)

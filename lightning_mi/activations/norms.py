@@ -1,6 +1,8 @@
 """BatchNorm statistics that do not make warm-up look like learning."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
@@ -31,10 +33,34 @@ def cold_norms(model: nn.Module) -> list[str]:
     return [name for name, norm in _norms(model).items() if norm.training and _is_cold(norm)]
 
 
+@contextmanager
+def as_in_training(model: nn.Module) -> Iterator[None]:
+    """In a model that is all in eval mode, let the BatchNorms that are being trained count as training.
+
+    Those that are frozen, or whose statistics were loaded without a count of their batches, do not.
+    """
+    resting = [] if model.training else [norm for norm in _norms(model).values() if not norm.training]
+    trained = [norm for norm in resting if all(weight.requires_grad for weight in norm.parameters())]
+    trained = [norm for norm in trained if norm.num_batches_tracked or bool((norm.running_var == 1).all())]  # type: ignore[union-attr]
+    try:
+        for norm in trained:
+            norm.training = True
+        yield
+    finally:
+        for norm in trained:
+            norm.training = False
+
+
 def start_averaging(model: nn.Module, names: Iterable[str]) -> None:
     """Make the named BatchNorms forget their statistics, and average those of the coming batches."""
     norms = _norms(model)
     for name in names:
+        # Buffers of its own, since a graph that waits for its backward pass holds the present ones.
+        for key, buffer in list(norms[name].named_buffers(recurse=False)):
+            setattr(norms[name], key, buffer.clone())
+        if isinstance(norms[name], nn.SyncBatchNorm):
+            # Every rank has the whole probe, and may be the only one that measures.
+            vars(norms[name])["forward"] = partial(_BatchNorm.forward, norms[name])
         norms[name].reset_running_stats()
         norms[name].momentum, norms[name].training = None, True
 

@@ -1,12 +1,15 @@
 """Files of weights: finding them, putting them in order, and loading them into a model without running their code."""
 
+import copy
 import glob
 import json
 import os
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from lightning_mi.activations.sandbox.randomness import kept_random
 from lightning_mi.history.locating import natural_order
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -26,7 +30,9 @@ _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
 _STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
 # A folder with such files is one checkpoint of Hugging Face's, perhaps in several parts.
 _PARTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
-_NUMBER = re.compile(r"(?<![\d.])\d+(?!\d|\.\d)")
+# Whole numbers without a suffix such as the k of 2k: those that stand alone, and those that may end a word.
+_END = r"(?![\dA-Za-z]|\.\d)"
+_NUMBERS = re.compile(rf"(?<![\dA-Za-z.])\d+{_END}"), re.compile(rf"(?<![\d.])\d+{_END}")
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Checkpoint:
 
     def weights_for(self, model: nn.Module) -> dict[str, Any]:
         """Its tensors under the model's own names. A ValueError names the file and says why it does not fit."""
-        return _fitted(_weights_in(_load(self.path), self.path), model, self.path)
+        return _weights_for(model, _load(self.path), self.path)
 
 
 def find_checkpoints(paths: Paths, model: nn.Module) -> list[Checkpoint]:
@@ -52,7 +58,7 @@ def find_checkpoints(paths: Paths, model: nn.Module) -> list[Checkpoint]:
     found = []
     for path in dict.fromkeys(path for one in given for path in _expand(Path(one))):
         content = _load(path)
-        _fitted(_weights_in(content, path), model, path)
+        _weights_for(model, content, path)
         found.append(_dated(path, content))
     by_step: dict[int | None, Checkpoint] = {}
     for checkpoint in sorted(_with_steps(found), key=lambda one: one.step or 0):
@@ -120,6 +126,12 @@ class _Ignored:
         pass
 
 
+def _placeholder(name: str) -> type:
+    """torch fills only plain dicts and lists, so a container of another class is read as one of those."""
+    plain = OrderedDict if name.lower().endswith("dict") else list if name.endswith("deque") else None
+    return type("Ignored", (_Ignored,), {"__new__": lambda *_: plain()} if plain else {})
+
+
 def _load(path: Path) -> Any:
     if path.is_dir():
         weights = {name: t for part in _parts(path) for name, t in _load(part).items()}
@@ -131,7 +143,7 @@ def _load(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         is_zip = zipfile.is_zipfile(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
+        with torch.serialization.safe_globals([(_placeholder(name), name) for name in names]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (
         pickle.UnpicklingError,
@@ -145,6 +157,22 @@ def _load(path: Path) -> Any:
             f"{path} is cut off, is no file of weights, or holds pickled objects, which are never loaded. Save "
             "torch.save(model.state_dict(), path), or leave the file out."
         ) from error
+
+
+def _weights_for(model: Any, content: Any, path: Path) -> dict[str, Any]:
+    try:
+        return _fitted(_weights_in(content, path), model, path)
+    except ValueError:
+        if not (path.is_dir() and hasattr(model, "from_pretrained")):
+            raise
+        # transformers saves some models under other names than they have, and only its own loader knows which.
+        with kept_random(None), suppress(RuntimeError, ValueError, OSError, TypeError):
+            loaded, faults = type(model).from_pretrained(
+                path, config=copy.deepcopy(model.config), output_loading_info=True
+            )
+            if not any(faults.values()):
+                return _fitted(loaded.state_dict(), model, path)
+        raise
 
 
 def _weights_in(content: Any, path: Path) -> Mapping[str, Any]:
@@ -211,7 +239,7 @@ def _dated(path: Path, content: Mapping[str, Any]) -> Checkpoint:
 
     def number(keys: Sequence[str], word: str) -> Any:
         own = (content[key] for key in keys if isinstance(content.get(key), int | float))
-        named = re.search(rf"(?:{word})s?[_=\- ]?(\d+)", path.name, re.IGNORECASE)
+        named = re.search(rf"(?:{word})s?[_=\- ]?(\d+){_END}", path.name, re.IGNORECASE)
         return next(own, named and int(named[1]))
 
     step, epoch = number(_STEP_KEYS, "step|iter"), number(["epoch"], "epoch")
@@ -219,18 +247,25 @@ def _dated(path: Path, content: Mapping[str, Any]) -> Checkpoint:
 
 
 def _with_steps(found: list[Checkpoint]) -> list[Checkpoint]:
-    """Without steps, the epochs stand in for them, or else the last whole number in the names that tells all apart."""
+    """Without steps, the epochs stand in for them, or else a number in the names that tells all apart."""
     if all(one.step is not None for one in found):
         return found
     shared = os.path.commonpath([one.path.absolute().parent for one in found])
-    numbers = [list(map(int, _NUMBER.findall(os.path.relpath(one.path, shared)))) for one in found]
-    columns: list[Sequence[Any]] = [[one.epoch for one in found], *zip(*map(reversed, numbers), strict=False)]
-    for column in columns:
-        if None not in column and len(set(map(int, column))) == len(found):
-            return [replace(one, step=int(step)) for one, step in zip(found, column, strict=True)]
+    choices: list[list[Sequence[Any]]] = [[[one.epoch for one in found]]]
+    for pattern in _NUMBERS:
+        numbers = [list(map(int, pattern.findall(os.path.relpath(one.path, shared)))) for one in found]
+        choices.append(list(zip(*numbers, strict=True)) if len(set(map(len, numbers))) == 1 else [])
+    for columns in choices:
+        telling = [column for column in columns if None not in column and len(set(map(int, column))) == len(found)]
+        if len({tuple(sorted(range(len(found)), key=column.__getitem__)) for column in telling}) > 1:
+            raise ValueError(
+                f"The numbers in names like {found[0].path.name} give two orders. Name them like step_100.pt."
+            )
+        if telling:
+            return [replace(one, step=int(step)) for one, step in zip(found, telling[-1], strict=True)]
     if len(found) == 1:
         return [replace(found[0], step=0)]
-    stray = min(found, key=lambda one: (one.step is not None, len(_NUMBER.findall(one.path.name))))
+    stray = min(found, key=lambda one: (one.step is not None, len(_NUMBERS[1].findall(one.path.name))))
     raise ValueError(
         f"{stray.path} has no step, and no number in its name that puts it in order with the other files. Name it "
         "like step_100.pt, or leave it out."

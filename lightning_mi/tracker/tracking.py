@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from lightning_mi.activations.norms import as_in_training
 from lightning_mi.activations.sandbox import waiting_lazy_modules
 from lightning_mi.estimators import Estimator
 from lightning_mi.estimators.arguments import whole
@@ -90,7 +91,8 @@ class Tracker:
                 History's `epoch` column and the figures count steps.
             loss: The training loss, for the figures.
         """
-        self._measure(step, epoch, loss)
+        with as_in_training(self._host.model):
+            self._measure(step, epoch, loss)
         assert self._measurer is not None
         self._measurer.strict = False
 
@@ -172,7 +174,8 @@ def profile(model: nn.Module, data: Any, *, checkpoints: Paths | None = None, **
             try:
                 for one in tqdm(found, "Measuring", unit="checkpoint", disable=None):
                     model.load_state_dict(one.weights_for(model))
-                    tracker._measure(one.step or 0, one.epoch if has_epochs else None)
+                    with as_in_training(model):
+                        tracker._measure(one.step or 0, one.epoch if has_epochs else None)
             finally:
                 model.load_state_dict(own)
     if not len(tracker.history):

@@ -1,12 +1,14 @@
 """A real `transformers.Trainer`."""
 
 import copy
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -146,7 +148,9 @@ def test_values_reach_the_log_history_tensorboard_and_other_integrations(tmp_pat
     assert {event.step: event.value for event in board.Scalars(KEY)} == pytest.approx(expected)
     assert board.Images("mi_information_plane")[-1].step == 20
     assert integration.steps == list(expected)
-    assert len(callback.history.loss_frame()) == 4
+    logged = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
+    means = [np.mean([logged[step] for step in logged if a < step <= b]) for a, b in itertools.pairwise(expected)]
+    assert callback.history.loss_frame().loss.tolist() == pytest.approx(means, abs=1e-3)
 
 
 @pytest.mark.parametrize("checkpoint", ["checkpoint-5", "checkpoint-10"])
@@ -180,6 +184,27 @@ def test_profile_reads_the_trainers_checkpoints(tmp_path):
         for history in (profile(trainer.model, loader, checkpoints=tmp_path), callback.history)
     )
     assert found[["epoch", "step", "value"]].to_numpy() == pytest.approx(live[["epoch", "step", "value"]].to_numpy())
+
+
+def test_profile_reads_a_model_that_is_saved_under_other_names(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_channels=1, num_labels=10, **sizes)
+    saved, other = (transformers.ViTForImageClassification(config) for _ in range(2))
+    saved.save_pretrained(tmp_path / "checkpoint-7")
+    data = models.X[VAL].view(-1, 1, 8, 8), models.Y[VAL]
+    found = profile(other, data, checkpoints=tmp_path).to_frame()
+    assert (set(found.step), found.value.tolist()) == ({7}, profile(saved, data).to_frame().value.tolist())
+
+
+def test_a_streams_epochs_and_two_callbacks_with_accumulation(tmp_path):
+    callbacks = [InformationPlaneCallback(every_n_epochs=1, prefix=prefix) for prefix in ("mi", "other")]
+    options = {"wrap": Rows, "max_steps": 17, "gradient_accumulation_steps": 2, "logging_steps": 5}
+    trainer, _ = train(tmp_path, callbacks[0], extra=callbacks[1:], evaluated=False, **options)
+    assert not {"training_step", "_prepare_inputs"} & set(vars(trainer))
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    for callback in callbacks:
+        assert callback.history.moments[1:3] == [(2, 10), (3, 15)]
+        assert callback.history.loss_frame().loss.tolist()[:3] == pytest.approx(logged[:3], abs=1e-3)
 
 
 def test_a_dataset_in_data_gets_the_trainers_collator(tmp_path):

@@ -1,6 +1,7 @@
 """Code with state of its own, as users keep in a file beside their model."""
 
 import random
+import threading
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ def reset():
     global GENERATOR, CALLS, SEEN, BATCHES
     GENERATOR, CALLS, SEEN, BATCHES = np.random.default_rng(0), 0, [], iter(range(10**6))
     Noise.generator.seed(0)
-    Noise.count = 0
+    Noise.count = with_attributes.calls = 0
+    with_attributes.__defaults__[0].clear()
     by_default.__defaults__[0].manual_seed(0)
 
 
@@ -42,6 +44,32 @@ def closure():
         return 1 / count
 
     return more
+
+
+def with_attributes(seen=[]):  # noqa: B006
+    with_attributes.calls += 1
+    seen.append(0)
+    return 1 / with_attributes.calls + 1 / len(seen)
+
+
+class Slotted:
+    __slots__ = ("count", "generator")
+
+    def __init__(self):
+        self.generator, self.count = random.Random(0), 0
+
+    def draw(self):
+        self.count += 1
+        return self.generator.random() / self.count
+
+
+class Locked:
+    def __init__(self):
+        self.generator, self.lock = random.Random(0), threading.Lock()
+
+    def draw(self):
+        with self.lock:
+            return self.generator.random()
 
 
 class Noise:

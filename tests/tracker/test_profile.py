@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+from collections import defaultdict, deque
 
 import pytest
 import safetensors.torch
@@ -64,7 +65,9 @@ SAVERS = {
     "safetensors": lambda weights, path: safetensors.torch.save_file(weights, f"{path}.safetensors"),
     "old format": lambda weights, path: torch.save(weights, f"{path}.PTH", _use_new_zipfile_serialization=False),
     "wrapped": lambda weights, path: torch.save({f"module._orig_mod.{k}": v for k, v in weights.items()}, f"{path}.pt"),
-    "with more": lambda weights, path: torch.save({"model": weights, "args": argparse.Namespace(lr=1)}, f"{path}.pt"),
+    "with more": lambda weights, path: torch.save(
+        {"model": weights, "args": argparse.Namespace(lr=1), "logs": defaultdict(list, loss=deque([1]))}, f"{path}.pt"
+    ),
 }
 
 
@@ -78,6 +81,15 @@ def test_files_are_put_in_order_by_their_names(tmp_path, kind, name, clock):
         SAVERS[kind](network(number).state_dict(), tmp_path / name.format(number))
     (tmp_path / "notes.txt").write_text("not weights")
     assert outputs(tmp_path) == (clock, by_hand({2: 2, 10: 10, 100: 100}))
+
+
+def test_a_score_in_the_names_never_decides_the_order(tmp_path):
+    for number, score in (2, 93), (3, 88):
+        torch.save(network(number).state_dict(), tmp_path / f"net_{number}_acc{score}.pt")
+        torch.save(network(number).state_dict(), tmp_path / f"other_{number}_{score}.pt")
+    assert outputs(tmp_path / "net_*")[1] == by_hand({2: 2, 3: 3})
+    with pytest.raises(ValueError, match="two orders"):
+        outputs(tmp_path / "other_*")
 
 
 def test_a_files_own_step_outranks_its_name(tmp_path):
@@ -131,6 +143,7 @@ GOOD = network(0).state_dict()
         ("2.pt", {"state": {}, "param_groups": []}, r"2\.pt holds no state dict"),
         ("2.pt", b"PK\x03\x04 cut off", r"2\.pt is cut off"),
         ("2.safetensors", b"", r"2\.safetensors is cut off"),
+        ("step_2k.pt", GOOD, r"step_2k\.pt has no step"),
         ("best.pt", GOOD, r"best\.pt has no step"),
         ("step_1.ckpt", network(5).state_dict(), "both of step 1, and differ"),
     ],

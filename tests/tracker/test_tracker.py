@@ -165,3 +165,37 @@ def test_only_the_first_measurement_raises():
 def test_mistakes_are_named(model, data, options, message):
     with pytest.raises(ValueError, match=message):
         Tracker(model, data, **options).measure(0)
+
+
+def test_measuring_between_forward_and_backward():
+    model = models.ResNet()
+    loss = F.cross_entropy(model(X[:16]), Y[:16])
+    expected = torch.autograd.grad(loss, model.stem.weight, retain_graph=True)
+    Tracker(model, (X[VAL], Y[VAL])).measure(0, loss=loss)
+    torch.testing.assert_close(torch.autograd.grad(loss, model.stem.weight), expected, rtol=0, atol=0)
+
+
+def test_it_does_not_matter_whether_the_loop_has_just_validated():
+    model, frames = models.ResNet(), []
+    model(X[:16])
+    for mode in True, False:
+        tracker = Tracker(model.train(mode), (X[VAL], Y[VAL]))
+        tracker.measure(1)
+        frames.append(tracker.history.to_frame())
+    assert frames[0].equals(frames[1])
+    assert not model.bn.training
+
+
+@pytest.mark.parametrize("forks", [sys.platform == "linux", False])
+def test_a_stream_that_can_be_read_once_is_left_to_training(monkeypatch, forks):
+    monkeypatch.setattr("lightning_mi.tracker.probes.splits.CAN_FORK", forks)
+    model = MLP()
+    batches = (batch for batch in loaders(model)[1])
+    tracker = Tracker(model, batches)
+    if forks:
+        tracker.measure(0)
+        assert_right(tracker.history.to_frame(), model)
+    else:
+        with pytest.raises(ValueError, match="Pass a list of some batches"):
+            tracker.measure(0)
+    assert len(list(batches)) == 8

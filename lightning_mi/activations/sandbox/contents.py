@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,10 @@ class Contents:
             if is_small:
                 self._eager_bytes, self._eager_count = self._eager_bytes - _size(memory), self._eager_count - 1
             if isinstance(memory, np.ndarray):
-                self._arrays.append((memory, memory.copy())) if is_small else self._locked.append(memory)
+                if is_small or (not _can_be_unlocked(memory) and self._spend(memory.nbytes)):
+                    self._arrays.append((memory, memory.copy()))
+                elif _can_be_unlocked(memory):
+                    self._locked.append(memory)
             elif is_small:
                 self._save(memory, 0, memory.nbytes())
             else:
@@ -64,7 +67,7 @@ class Contents:
     def restore(self) -> None:
         """Put back whatever has changed."""
         for array, saved in self._arrays:
-            if array.tobytes() != saved.tobytes():
+            if not np.array_equal(array, saved, equal_nan=array.dtype.kind in "fc"):
                 np.copyto(array, saved)
         for page, copy in self._pages.values():
             # Host memory may be a read-only mapping of a file, so it is written only if it has changed.
@@ -86,11 +89,8 @@ class Contents:
     def _save(self, storage: torch.UntypedStorage, start: int, stop: int, *, counted: bool = False) -> None:
         address = storage.data_ptr()
         offsets = [place for place in range(start - start % _PAGE, stop, _PAGE) if (address, place) not in self._pages]
-        if counted:
-            written = self._written_bytes + sum(min(_PAGE, storage.nbytes() - place) for place in offsets)
-            if written > _MOST_BYTES:
-                raise RuntimeError(f"it overwrites more than {_MOST_BYTES // 10**6} MB of state, too much to put back.")
-            self._written_bytes = written
+        if counted and not self._spend(sum(min(_PAGE, storage.nbytes() - place) for place in offsets)):
+            raise RuntimeError(f"it overwrites more than {_MOST_BYTES // 10**6} MB of state, too much to put back.")
         if offsets:
             with torch.inference_mode(False):
                 flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
@@ -100,6 +100,11 @@ class Contents:
                     page = flat[place : place + _PAGE]
                     self._pages[address, place] = page, page.to("cpu", copy=True)
 
+    def _spend(self, size: int) -> bool:
+        fits = self._written_bytes + size <= _MOST_BYTES
+        self._written_bytes += size * fits
+        return fits
+
     def _guard(self) -> None:
         if self._guards is None or not (self._watched or self._locked):
             return
@@ -108,7 +113,7 @@ class Contents:
         for array in sorted(self._locked, key=lambda array: array.base is None):
             if array.flags.writeable:
                 array.flags.writeable = False
-                self._guards.callback(_unlock, array)
+                self._guards.callback(array.setflags, write=True)
         if not self._is_watching:
             self._is_watching = True
             self._guards.enter_context(warnings.catch_warnings())
@@ -166,9 +171,10 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + array.itemsize
 
 
-def _unlock(array: np.ndarray) -> None:
-    with suppress(ValueError):
-        array.flags.writeable = True
+def _can_be_unlocked(array: np.ndarray) -> bool:
+    """NumPy never makes an array writable again whose memory is a tensor's or a pickle's."""
+    owner = array if array.base is None else array.base
+    return isinstance(owner, np.ndarray) and owner.flags.owndata and owner.flags.writeable
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,13 +37,11 @@ class Walk:
 
     State lies near a model, and data lies in long lists. So the walk takes first what has the fewest siblings on the
     way to it, and gives up on the rest after `budget` entries.
-
-    Attributes:
-        complete: Whether it has left nothing out.
+    An object with slots, or of a class that `is_shared` with other threads, is given itself, and not looked into.
     """
 
-    def __init__(self, budget: int) -> None:
-        self.complete, self._budget = True, budget
+    def __init__(self, budget: int, is_shared: Callable[[type], bool]) -> None:
+        self._budget, self._is_shared = budget, is_shared
         # The items are held, so that no id is reused.
         self._seen: dict[int, Any] = {}
 
@@ -66,12 +64,14 @@ class Walk:
                 is_module = is_a(item, torch.nn.Module | torch.nn.Parameter)
                 if breadth * size > _STRUCTURE and not is_module:
                     if size + _OBJECT_COST > self._budget:
-                        self.complete = False
                         continue
                     self._budget -= size + _OBJECT_COST
                 self._seen[id(item)] = item
                 if is_a(item, (*CONTAINERS, type, torch.Tensor, np.ndarray, *GENERATORS)):
                     yield item
+                elif is_followed(kind := type(item)) and (slots_of(kind) or self._is_shared(kind)):
+                    yield item
+                    continue
                 if size and (inside := _inside(item)):
                     heapq.heappush(waiting, (1 if is_module else breadth * size, next(tick), inside))
 
@@ -88,7 +88,15 @@ def is_foreign(module_name: str | None) -> bool:
 
 def is_followed(kind: type) -> bool:
     """Whether the state of a class's instances is found through their attributes."""
-    return kind.__dictoffset__ != 0 and (issubclass(kind, _FOLLOWED) or not is_foreign(kind.__module__))
+    return bool(kind.__dictoffset__ or slots_of(kind)) and (
+        issubclass(kind, _FOLLOWED) or not is_foreign(kind.__module__)
+    )
+
+
+def slots_of(kind: type) -> list[str]:
+    """The names of a class's slots."""
+    members = (entry for base in kind.__mro__ if "__slots__" in vars(base) for entry in vars(base).items())
+    return [name for name, member in members if is_a(member, types.MemberDescriptorType)]
 
 
 def _inside(item: Any) -> Any:
@@ -98,6 +106,8 @@ def _inside(item: Any) -> Any:
         return [base for base in item.__bases__ if not is_foreign(base.__module__)]
     if is_a(item, types.MethodType | types.BuiltinMethodType):
         return [item.__self__]
+    if is_a(item, types.FunctionType):
+        return [] if is_foreign(item.__module__) else [vars(item), item.__defaults__, item.__kwdefaults__]
     if is_a(item, functools.partial):
         return [item.func, item.args, item.keywords]
     if is_a(item, (types.ModuleType, torch.Tensor, np.ndarray, *GENERATORS)) or not is_followed(type(item)):
@@ -105,5 +115,5 @@ def _inside(item: Any) -> Any:
     attributes = vars(item)
     # Rewinding an object that another thread is using would corrupt it.
     if not is_a(item, _FOLLOWED) and any(is_a(value, _THREADED) for value in attributes.values()):
-        return []
+        return [value for value in attributes.values() if is_a(value, GENERATORS)]
     return [attributes] if is_foreign(type(item).__module__) else [attributes, type(item)]

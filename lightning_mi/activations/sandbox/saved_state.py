@@ -2,10 +2,11 @@
 
 import io
 import operator
+import random
 import types
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from torch.nn.parameter import is_lazy
 from lightning_mi.activations.sandbox import variables
 from lightning_mi.activations.sandbox.contents import Contents, has_plain_memory
 from lightning_mi.activations.sandbox.randomness import GENERATORS, RandomStates
-from lightning_mi.activations.sandbox.reachable import Walk, is_a, is_followed, is_foreign
+from lightning_mi.activations.sandbox.reachable import CONTAINERS, Walk, is_a, is_followed, is_foreign, slots_of
 from lightning_mi.activations.sandbox.variables import Variable
 
 # How many entries of long containers are saved: few beside a model, which is saved at every measurement.
 MODEL_ENTRIES = 100_000
 DATASET_ENTRIES = 1_000_000
+_MODULE_PARTS = set(vars(torch.nn.Module()))
 
 
 class SavedState:
@@ -39,7 +41,7 @@ class SavedState:
 
     def __init__(self, roots: Iterable[Any], entries: int, devices: Iterable[torch.device] = ()) -> None:
         roots = list(roots)
-        self.random, self._walk, self._contents = RandomStates(devices), Walk(entries), Contents()
+        self.random, self._walk, self._contents = RandomStates(devices), Walk(entries, self._is_shared), Contents()
         self._containers: list[tuple[Any, list[Any], bool]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = []
         self._variables: dict[tuple[int, str], Variable] = {}
@@ -48,20 +50,24 @@ class SavedState:
         self._called: set[Any] = set()
         self._hiding = False
         self._packages = {type(root).__module__.partition(".")[0] for root in roots}
+        self._has_threads = any(not variables.is_installed(name) for name in variables.modules_in_other_threads())
+        # Where the user's own threads run, an attribute is saved only once the replayed code has named it.
+        self._shared: list[dict[str, Any]] = []
+        self._names = {"training", "momentum", "forward"}
         # They are saved already, under the names of their modules.
-        self._walk.is_new(torch.default_generator), self._walk.is_new(np.random.mtrand._rand)
+        for generator in torch.default_generator, np.random.mtrand._rand, random.random.__self__:  # type: ignore[attr-defined]
+            self._walk.is_new(generator)
         self._save(roots)
-
-    @property
-    def complete(self) -> bool:
-        """Whether nothing in reach was left out as too much."""
-        return self._walk.complete
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The context for the user's code. What it is about to change beyond the saved state is saved just in time."""
-        with self._contents.watching(), variables.before_first_calls(self._before_call, self._called):
+        with self._contents.watching(), self.following():
             yield
+
+    def following(self) -> AbstractContextManager[None]:
+        """The part of `watching` that finds variables and generators."""
+        return variables.before_first_calls(self._before_call, self._called)
 
     def hide_iterators(self) -> None:
         """Until `restore`, make the iterators in reach raise: what is taken from one cannot be put back."""
@@ -91,10 +97,6 @@ class SavedState:
             if tensor.grad is not grad:
                 tensor.grad = grad
         self._contents.restore()
-        self.restore_positions()
-
-    def restore_positions(self) -> None:
-        """Move the files that are open for reading back to where they were."""
         for file, position in self._positions:
             with suppress(OSError, ValueError):
                 file.seek(position)
@@ -110,6 +112,8 @@ class SavedState:
                 self._save_class(item)
             elif isinstance(item, np.ndarray):
                 memories += [item] if item.flags.writeable and not item.dtype.hasobject else []
+            elif not is_a(item, (*CONTAINERS, torch.Tensor)):
+                self._save_object(item)
             elif not isinstance(item, torch.Tensor):
                 self._containers.append((item, saved := _flat(item), is_global))
                 self._note_readers((item, saved), saved)
@@ -120,15 +124,40 @@ class SavedState:
                 memories += [local] if has_plain_memory(local) else []
         self._contents.add(memories, buffers)
 
+    def _is_shared(self, kind: type) -> bool:
+        return self._has_threads and not is_foreign(kind.__module__) and not variables.is_installed(kind.__module__)
+
+    def _save_object(self, item: Any) -> None:
+        attributes = getattr(item, "__dict__", {})
+        found = [Variable.of(item, name) for name in slots_of(type(item))]
+        if self._is_shared(type(item)):
+            self._shared.append(attributes)
+            names = self._names | {name for name in list(attributes) if name in _MODULE_PARTS}
+            found += [Variable.of(attributes, name) for name in sorted(names)]
+        self._save_variables(found, is_own=True)
+        self._save([type(item)] if self._is_shared(type(item)) else [attributes, type(item)])
+
+    def _save_named(self, names: Iterable[str]) -> None:
+        """The attributes of shared objects that a function may touch."""
+        if "getattr" in names or "setattr" in names:
+            names = [*names, *(name for attributes in self._shared for name in list(attributes))]
+        if new := sorted(set(names) - self._names):
+            self._names.update(new)
+            self._save_variables([Variable.of(one, name) for one in self._shared for name in new], is_own=True)
+
     def _save_class(self, kind: type) -> None:
         names = [name for name in vars(kind) if not name.startswith("_abc") and not name.startswith("__")]
         found = [Variable.of(kind, name) for name in names if not hasattr(type(vars(kind)[name]), "__get__")]
         self._save_variables(found, self._is_own(kind.__module__))
+        if not variables.is_installed(kind.__module__):
+            self._save([value for value in vars(kind).values() if is_a(value, types.FunctionType)], is_global=True)
 
     def _before_call(self, frame: types.FrameType) -> None:
         with torch._C.DisableTorchFunction():
             is_own = self._is_own(frame.f_globals["__name__"])
             self._save_variables(variables.named_variables(frame), is_own)
+            if self._shared and not variables.is_installed(frame.f_globals["__name__"]):
+                self._save_named(frame.f_code.co_names)
             # Read only now, since Python writes these back into the frame, and an iterator may just have been hidden.
             values = frame.f_locals
             enclosed = [values[name] for name in frame.f_code.co_freevars if name in values]
@@ -143,7 +172,7 @@ class SavedState:
         roots: list[Any] = []
         for variable in found:
             owner, name, value = variable
-            module = owner.get("__name__") if isinstance(owner, dict) else None
+            module = owner.get("__name__") if is_a(owner, dict) and "__builtins__" in owner else None
             if not (is_own and (module is None or self._is_own(module))):
                 roots += variables.generators_in([value])
             elif self._variables.setdefault((id(owner), name), variable) is variable:
@@ -168,11 +197,13 @@ class SavedState:
 
 
 @contextmanager
-def untouched(*objects: Any, seed: int) -> Iterator[None]:
+def untouched(*objects: Any, seed: int, hide_iterators: bool = False) -> Iterator[None]:
     """Use datasets and the like with seeded randomness, and put their state and all generators back."""
     state = SavedState(objects, DATASET_ENTRIES)
     try:
         state.random.seed(seed)
+        if hide_iterators:
+            state.hide_iterators()
         with state.watching():
             yield
     finally:

@@ -6,8 +6,11 @@ Walking from a model cannot tell which code it will run. So each function is loo
 import dis
 import functools
 import gc
+import os
 import site
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +24,7 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
 class Variable(NamedTuple):
-    """A name in a module's globals, in a class or in a closure's cell, and the value that it had."""
+    """A name in a dict, a class, an object's slots or a closure's cell, and the value that it had."""
 
     owner: Any
     name: str
@@ -30,16 +33,21 @@ class Variable(NamedTuple):
     @classmethod
     def of(cls, owner: Any, name: str) -> "Variable":
         """The variable as it is now."""
-        if isinstance(owner, types.CellType):
-            return cls(owner, name, getattr(owner, name) if _is_filled(owner) else _UNSET)
-        return cls(owner, name, (owner if isinstance(owner, dict) else vars(owner)).get(name, _UNSET))
+        if is_a(owner, dict | type):
+            return cls(owner, name, (owner if is_a(owner, dict) else vars(owner)).get(name, _UNSET))
+        try:
+            return cls(owner, name, object.__getattribute__(owner, name))
+        except (AttributeError, ValueError):
+            return cls(owner, name, _UNSET)
 
     def put(self, value: Any) -> None:
         """Give it a value, or remove it."""
-        if isinstance(self.owner, dict):
-            self.owner.pop(self.name) if value is _UNSET else self.owner.update({self.name: value})
+        owner, name = self.owner, self.name
+        if is_a(owner, dict):
+            owner.pop(name) if value is _UNSET else owner.update({name: value})
         else:
-            delattr(self.owner, self.name) if value is _UNSET else setattr(self.owner, self.name, value)
+            kind: Any = type if is_a(owner, type) else object
+            kind.__delattr__(owner, name) if value is _UNSET else kind.__setattr__(owner, name, value)
 
     def restore(self) -> None:
         """Put the saved value back, unless the new one is code, as after an import that happens only once."""
@@ -56,6 +64,14 @@ def is_code(value: Any) -> bool:
 def is_installed(module_name: str) -> bool:
     """Whether a module came with a library. Its globals hold plugins and caches, which must not be rewound."""
     return (getattr(sys.modules.get(module_name), "__file__", None) or "").startswith(_INSTALLED)
+
+
+def modules_in_other_threads() -> set[str]:
+    """The modules whose code other threads are in the middle of."""
+    frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    running = [caller for frame in frames for caller, _ in traceback.walk_stack(frame)]
+    names = {frame.f_globals.get("__name__") for frame in running if frame.f_code.co_filename != "<string>"}
+    return {str(name) for name in names if not _is_foreign_code(name)}
 
 
 def named_variables(frame: types.FrameType) -> list[Variable]:
@@ -88,10 +104,13 @@ def generators_in(values: Iterable[Any]) -> Iterator[Any]:
 def before_first_calls(look: Callable[[types.FrameType], None], called: set[Any]) -> Iterator[None]:
     """Show `look` each function that this thread is about to run, but for the frameworks' and those `called` before."""
 
+    process = os.getpid()
+
     def on_event(frame: types.FrameType, event: str, _: Any) -> None:
         # Hashing a code object is slow, and hashing its place is not.
         if event == "call" and (key := (frame.f_code.co_filename, id(frame.f_code))) not in called:
-            if _is_foreign_code(frame.f_globals.get("__name__")):
+            # A loader's worker inherits this function, and has its own ways of seeding.
+            if os.getpid() != process or _is_foreign_code(frame.f_globals.get("__name__")):
                 called.add(key)
             elif not _is_importing(frame):
                 called.add(key)
@@ -130,10 +149,3 @@ def _is_importing(frame: types.FrameType) -> bool:
 def _rebinds_a_cell(code: types.CodeType) -> bool:
     steps = dis.get_instructions(code) if code.co_freevars else ()
     return any(step.opname == "STORE_DEREF" and step.argval in code.co_freevars for step in steps)
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        return cell.cell_contents is not _UNSET
-    except ValueError:
-        return False

@@ -1,13 +1,12 @@
 """One `trainer.validate` or `trainer.test`: a single measurement, in a History and a folder of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lightning_mi.history import History
 from lightning_mi.integrations.lightning.host import TrainerHost, check_strategy, evaluated_sources
 from lightning_mi.observation import Moment
-from lightning_mi.tracker.checkpoints import finished_epochs
 from lightning_mi.tracker.measurer import Measurer, check_model
 from lightning_mi.tracker.messages import Messages
 from lightning_mi.tracker.probes.sources import Source
@@ -17,7 +16,7 @@ from lightning_mi.tracker.state import RunState
 
 
 class Evaluation:
-    """Measures after the loop's last batch, when the user's own files are closed. It never raises."""
+    """Measures before the loop's first batch, so that the loop has the last word on its files. It never raises."""
 
     def __init__(self, trainer: Any, settings: Settings, stage: str, suffix: str) -> None:
         self._trainer, self._stage, self._suffix = trainer, "test" if stage == "test" else "validate", suffix
@@ -26,23 +25,22 @@ class Evaluation:
         own = {} if len(given) == len(settings.data or ()) else {self._stage: self._stage}
         self._settings = replace(settings, data=own | given or None, gradients=False)
         self._state = RunState(History(self._settings.as_json()))
-        self._messages, self._has_begun = Messages(trainer.is_global_zero), False
-        self._checkpoint: tuple[float, int] | None = None
         self._measurer: Measurer | None = None
+        self._moment: Moment | None = None
 
-    def note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        """Take the moment from the checkpoint that is evaluated, since the Trainer does not."""
-        self._checkpoint = finished_epochs(checkpoint) or checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
+    def begin(self, epoch: float | None, step: int) -> None:
+        """Measure the weights of this moment, unless a stream must pass first. The epoch may not be known."""
+        self._state.history.clock = "step" if epoch is None else "epoch"
+        with Messages(self._trainer.is_global_zero).surviving(f"measure the model in trainer.{self._stage}"):
+            check_strategy(self._trainer)
+            check_model(self._trainer.lightning_module, self._settings)
+            host = _EvaluationHost(self._trainer, self._stage, self._suffix)
+            self._measurer = Measurer(host, self._settings, self._state, evaluation=True)
+            moment = Moment(float(step if epoch is None else epoch), step)
+            self._moment = None if self._measurer.measure(moment, step) else moment
 
     def before_evaluated_batch(self, batch: Any, index: int, loader: int) -> None:
-        """Draw the probe, or show a stream its batch."""
-        if not self._has_begun:
-            self._has_begun = True
-            with self._messages.surviving(f"measure the model in trainer.{self._stage}"):
-                check_strategy(self._trainer)
-                check_model(self._trainer.lightning_module, self._settings)
-                host = _EvaluationHost(self._trainer, self._stage, self._suffix)
-                self._measurer = Measurer(host, self._settings, self._state, evaluation=True)
+        """Show a stream its batch."""
         if self._measurer:
             self._measurer.splits.offer("val", loader, batch)
 
@@ -50,9 +48,9 @@ class Evaluation:
         """The measurement, if there is one."""
         if self._measurer is None:
             return None
-        epoch, step = self._checkpoint or (self._trainer.current_epoch, self._trainer.global_step)
-        self._measurer.splits.complete("val")
-        self._measurer.measure(Moment(float(epoch), step), step)
+        if self._moment is not None:
+            self._measurer.splits.complete("val")
+            self._measurer.measure(self._moment, self._moment.step)
         self._measurer.finish()
         return self._state.history
 

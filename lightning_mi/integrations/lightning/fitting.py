@@ -1,12 +1,14 @@
 """One `fit`: at which of Lightning's hooks the model is measured."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning_mi.activations.batches import copy_batch
+from lightning_mi.activations.norms import as_in_training
 from lightning_mi.activations.sandbox import waiting_lazy_modules
 from lightning_mi.integrations.lightning import internals
 from lightning_mi.integrations.lightning.host import TrainerHost
@@ -18,6 +20,8 @@ from lightning_mi.tracker.state import RunState
 
 # Stands in for the length of a first epoch that nothing else gives.
 _NOMINAL_BATCHES = 1000
+# While a Trainer's callbacks stand in an order of ours, the user's own.
+_USERS_ORDERS: WeakKeyDictionary[Any, dict[int, int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,6 @@ class Fit:
         self._trainer, self._callback, self._settings, self._suffix = trainer, callback, settings, suffix
         self.has_begun = False
         self._sanity_batches: dict[int, Any] = {}
-        self._users_order: list[Any] | None = None
-        self._training_modes: list[bool] = []
         # The present, if it has not been measured, and whether it is to be as soon as the probes allow.
         self._unmeasured: _Position | None = None
         self._due = False
@@ -99,8 +101,6 @@ class Fit:
         self._due |= schedule.after_step(before, now.step, now.logger_step + 1, now.epoch)
         if trainer.is_last_batch:
             self._end_epoch(now)
-        if self._monitors and self._measurer.splits.waiting("val"):
-            self._training_modes = [module.training for module in self._host.model.modules()]
         self._measure_if_due()
 
     def before_evaluated_batch(self, batch: Any, index: int, loader: int) -> None:
@@ -123,7 +123,7 @@ class Fit:
             self.restore_order()
             self._measurer.splits.complete("val")
             if self._monitors:
-                with self._as_in_training():
+                with as_in_training(self._host.model):
                     self._measure_if_due()
 
     def after_epoch(self) -> None:
@@ -142,20 +142,24 @@ class Fit:
             # Other callbacks replace the weights at the end of training, as EMA does.
             self._reorder([self._callback, *(one for one in trainer.callbacks if one is not self._callback)])
 
-    def finish(self) -> None:
-        """Measure the final model."""
+    def finish(self) -> Moment:
+        """Measure the final model, and return its moment."""
         self.restore_order()
         self._due = True
         self._measure_if_due()
         self._measurer.finish()
+        trainer, moments = self._trainer, self._state.history.moments
+        is_measured = moments and moments[-1].step == trainer.global_step
+        return moments[-1] if is_measured else Moment(float(trainer.current_epoch), trainer.global_step)
 
     def restore_order(self) -> None:
         """Give the Trainer its callbacks in the user's order again."""
-        if self._users_order is not None:
-            self._trainer.callbacks, self._users_order = self._users_order, None
+        if places := _USERS_ORDERS.pop(self._trainer, None):
+            self._trainer.callbacks = sorted(self._trainer.callbacks, key=lambda one: places.get(id(one), len(places)))
 
     def _reorder(self, callbacks: list[Any]) -> None:
-        self._users_order, self._trainer.callbacks = self._users_order or self._trainer.callbacks, callbacks
+        _USERS_ORDERS.setdefault(self._trainer, {id(one): place for place, one in enumerate(self._trainer.callbacks)})
+        self._trainer.callbacks = callbacks
 
     def _position(self, batches: int) -> _Position:
         trainer = self._trainer
@@ -184,16 +188,3 @@ class Fit:
             by_steps = max(self._trainer.max_steps, 0) * self._trainer.accumulate_grad_batches
             length = self._state.epoch_batches or by_steps or now.batches + _NOMINAL_BATCHES
         return now.epoch + now.batches / max(length, now.batches + 1)
-
-    @contextmanager
-    def _as_in_training(self) -> Iterator[None]:
-        """Only a module's mode tells a BatchNorm that is warming up from a frozen one."""
-        modules = list(self._host.model.modules())
-        modes = [module.training for module in modules]
-        try:
-            for module, mode in zip(modules, self._training_modes, strict=False):
-                module.training = mode
-            yield
-        finally:
-            for module, mode in zip(modules, modes, strict=True):
-                module.training = mode

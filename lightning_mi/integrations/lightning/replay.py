@@ -98,8 +98,9 @@ def ways(trainer: Trainer, forward: Callable[[Any, Any], Any] | None) -> list[An
     """The ways to run the module, to be tried in this order."""
     if forward is not None:
         return [forward]
-    steps = ["test_step"] * trainer.testing + ["validation_step", "training_step"]
-    return [*(name for name in steps if _is_overridden(trainer.lightning_module, name)), "forward"]
+    # A test_step is where predictions are written to files, so it comes last.
+    names = ["validation_step", "training_step", "forward", *["test_step"] * trainer.testing]
+    return [name for name in names if name == "forward" or _is_overridden(trainer.lightning_module, name)]
 
 
 def _is_overridden(module: Any, name: str) -> bool:

@@ -2,21 +2,19 @@
 
 import copy
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from lightning_mi.activations.batches import Batch, keep_on_host, size_in_bytes
-from lightning_mi.activations.sandbox.saved_state import DATASET_ENTRIES, SavedState
+from lightning_mi.activations.sandbox.saved_state import DATASET_ENTRIES, SavedState, untouched
+from lightning_mi.tracker.probes.forking import CAN_FORK, ForkError, in_a_fork
 
-T = TypeVar("T")
-
-# Elsewhere a new process would run the user's script again.
-_CAN_FORK = sys.platform == "linux"
-# How much is read at a time before the dataset's state is put back.
+_UNFORKABLE: WeakSet[DataLoader] = WeakSet()
+# Without a fork, how much is read at a time before the dataset's state is put back.
 _CHUNK_BYTES = 1 << 25
 # These packages' wrappers only move batches to a device and keep ranks in step.
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric")
@@ -29,64 +27,50 @@ def map_style(loader: Any) -> DataLoader | None:
     return found if isinstance(found, DataLoader) and not isinstance(found.dataset, IterableDataset) else None
 
 
-def without_trace(work: Callable[[SavedState], T], *objects: Any, seed: int) -> T:
-    """The result of `work`, after which `objects` are as they were.
-
-    It runs here if their state can be put back, and otherwise in a forked process, whose changes end with it.
-    """
-
-    def here(state: SavedState) -> T:
-        state.hide_iterators()
-        with state.watching():
-            return work(state)
-
-    def forked(state: SavedState) -> T:
-        child = DataLoader(
-            _Call(lambda: work(state)), None, num_workers=1, collate_fn=_same, multiprocessing_context="fork"
-        )
-        return next(iter(child))
-
-    state, first_error = SavedState(objects, DATASET_ENTRIES), None
-    for way in [here] if not _CAN_FORK else [here, forked] if state.complete else [forked, here]:
-        try:
-            state.random.seed(seed)
-            return way(state)
-        except Exception as error:
-            first_error = first_error or error
-        finally:
-            state.restore()
-            state.random.restore()
-    raise first_error  # type: ignore[misc]
-
-
 def read_groups(loader: Any, groups: Sequence[Any], seed: int) -> Iterator[Batch]:
     """A batch for each group of dataset keys, on the host, with random augmentations that depend on `seed` alone."""
     inner = map_style(loader)
     assert inner is not None
-    if inner.num_workers:
-        # A file that the dataset opened in this process would be shared by the user's workers.
-        state = SavedState([inner.dataset, inner.collate_fn], DATASET_ENTRIES)
-        try:
-            state.random.seed(seed)
-            batches = _batches(loader, groups, 1)
-            first = list(itertools.islice(batches, 1))
-        finally:
-            state.restore()
-            state.random.restore()
-        yield from itertools.chain(first, batches)
+    objects = loader, inner.dataset, inner.collate_fn
+    if _runs_no_user_code(loader):
+        yield from _batches(loader, groups, seed, 0)
         return
-
-    def chunk(state: SavedState) -> list[Batch]:
-        state.random.seed(seed, start)
-        return list(_batches(loader, groups[start : start + count], 0))
-
+    if inner.num_workers:
+        # The dataset expects a worker, which copies the generators as they are when it starts.
+        random = SavedState(objects, DATASET_ENTRIES).random
+        try:
+            random.seed(seed)
+            batches = _batches(loader, groups, seed, 1)
+        finally:
+            random.restore()
+        yield from batches
+        return
+    if CAN_FORK and inner not in _UNFORKABLE:
+        forked = in_a_fork(lambda: _batches(loader, groups, seed, 0), *objects, seed=seed)
+        try:
+            first = list(itertools.islice(forked, 1))
+        except ForkError:
+            _UNFORKABLE.add(inner)
+        else:
+            yield from itertools.chain(first, forked)
+            return
     start, count = 0, 1
     while start < len(groups):
-        some = without_trace(chunk, loader, inner.dataset, inner.collate_fn, seed=seed)
+        with untouched(*objects, seed=seed + start, hide_iterators=True):
+            some = list(_batches(loader, groups[start : start + count], seed + start, 0))
         largest = max((size_in_bytes(batch.data) for batch in some), default=0)
         start, count = start + count, max(_CHUNK_BYTES // max(largest, 1), 1)
         while some:
             yield some.pop(0)
+
+
+def _runs_no_user_code(loader: Any) -> bool:
+    if type(loader) is not DataLoader or loader.collate_fn is not default_collate:
+        return False
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) in (TensorDataset, torch.Tensor, list)
 
 
 def fresh(loader: Any) -> Any:
@@ -104,18 +88,7 @@ class _Served(list[Any]):
         return super().__iter__()
 
 
-class _Call(torch.utils.data.Dataset):
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, index: int) -> Any:
-        return self._work()
-
-
-def _batches(loader: Any, groups: Sequence[Any], workers: int) -> Iterator[Batch]:
+def _batches(loader: Any, groups: Sequence[Any], seed: int, workers: int) -> Iterator[Batch]:
     """Through the loader's own class, since that may change the batches, unless it pays no heed to a sampler."""
     inner: Any = map_style(loader)
     served, batched = _Served(groups), inner.batch_sampler is not None
@@ -123,7 +96,7 @@ def _batches(loader: Any, groups: Sequence[Any], workers: int) -> Iterator[Batch
         "batch_sampler" if batched else "sampler": served,
         "num_workers": workers,
         "prefetch_factor": 1 if workers else None,
-        "generator": torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu"))),
+        "generator": torch.Generator().manual_seed(seed),
     }
     own = _copied(inner, persistent_workers=False, _iterator=None, pin_memory=False, timeout=0, **options)
     if (name := _wrapped(loader)) and type(loader).__module__.partition(".")[0] not in _FRAMEWORKS:
@@ -135,7 +108,7 @@ def _batches(loader: Any, groups: Sequence[Any], workers: int) -> Iterator[Batch
     if not served.asked:
         context = inner.multiprocessing_context if workers else None
         options |= {"collate_fn": inner.collate_fn, "worker_init_fn": inner.worker_init_fn}
-        loaded = DataLoader(inner.dataset, 1 if batched else None, multiprocessing_context=context, **options)
+        loaded = iter(DataLoader(inner.dataset, 1 if batched else None, multiprocessing_context=context, **options))
     sizes = itertools.chain(map(len, groups) if batched else (), itertools.repeat(None))
     return (keep_on_host(data, size) for data, size in zip(loaded, sizes, strict=False) if data is not None)
 
@@ -156,7 +129,3 @@ def _copied(loader: Any, /, **attributes: Any) -> Any:
     own = copy.copy(loader)
     vars(own).update(attributes)
     return own
-
-
-def _same(value: T) -> T:
-    return value

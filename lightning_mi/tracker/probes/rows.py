@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from lightning_mi.tracker.probes.loaders import without_trace
+from lightning_mi.activations.sandbox import untouched
+from lightning_mi.tracker.probes.forking import CAN_FORK, in_a_fork
 from lightning_mi.tracker.ranks import Ranks
 
 Groups = list[Any]
@@ -98,7 +99,7 @@ def _follow(
     length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
     source: Any = loader.sampler if batching is None else batching
 
-    def one_epoch(_: Any) -> list[Any]:
+    def one_epoch() -> list[Any]:
         kept: list[tuple[float, int, int, Any]] = []
         random, rows, held = np.random.default_rng(seed), 0, 0
         keys: Any = source if sampler is None else torch_data.BatchSampler(sampler, source.batch_size, False)
@@ -112,7 +113,17 @@ def _follow(
                 break
         return [entry[3] for entry in sorted(kept, key=operator.itemgetter(1))]
 
-    found = ranks.everywhere(lambda: (length, without_trace(one_epoch, source, sampler, seed=seed)))
+    def without_trace() -> list[Any]:
+        # Here first, since a sampler may talk to the other ranks.
+        try:
+            with untouched(source, sampler, seed=seed, hide_iterators=True):
+                return one_epoch()
+        except Exception:
+            if not CAN_FORK:
+                raise
+        return next(in_a_fork(lambda: [one_epoch()], source, sampler, seed=seed))
+
+    found = ranks.everywhere(lambda: (length, without_trace()))
     # Another rank's keys mean the same rows only if it has the same dataset.
     groups = [group for other, some in found if other == found[0][0] for group in some]
     return list({repr(group): group for group in groups}.values())

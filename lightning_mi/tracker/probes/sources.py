@@ -12,8 +12,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from lightning_mi.labels import label_codes
 from lightning_mi.tracker.probes.indexed import is_indexed
 
-_BATCH_SIZE = 256
-
 
 @dataclass(frozen=True)
 class Source:
@@ -100,7 +98,9 @@ def _loader_like(like: DataLoader | None, dataset: Any, own_samples: bool) -> Da
     """Batches of the user's size, with their `drop_last`, and with their `collate_fn` for their kind of sample."""
     size = getattr(getattr(like, "batch_sampler", None), "batch_size", None)
     if like is None or size is None:
-        return DataLoader(dataset, _BATCH_SIZE)
+        # Tokens and images can swell a thousandfold inside a model, and short rows of numbers do not.
+        row = None if own_samples else dataset[0][0]
+        return DataLoader(dataset, 256 if row is not None and row.is_floating_point() and row.numel() <= 1024 else 32)
     drop_last = like.drop_last and (isinstance(dataset, IterableDataset) or len(dataset) >= size)
     return DataLoader(dataset, size, collate_fn=like.collate_fn if own_samples else None, drop_last=drop_last)
 
@@ -108,13 +108,27 @@ def _loader_like(like: DataLoader | None, dataset: Any, own_samples: bool) -> Da
 def _pair_dataset(inputs: Any, labels: Any) -> TensorDataset:
     if labels is not None and not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind not in "biuf":
         labels = label_codes(labels, len(inputs))
-    columns = []
+    columns: list[Any] = []
     for values in (inputs,) if labels is None else (inputs, labels):
         if not isinstance(values, torch.Tensor):
-            values = torch.tensor(np.asarray(values))
-            values = values.float() if values.is_floating_point() else values
-        columns.append(values.detach())
+            columns.append(_Rows(np.asarray(values)))
+        else:
+            columns.append(values.detach())
     return TensorDataset(*columns)
+
+
+class _Rows:
+    """An array as a column of a TensorDataset. Only the rows that are asked for become tensors."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values
+
+    def size(self, axis: int) -> int:
+        return self._values.shape[axis]
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        tensor = torch.from_numpy(np.array(self._values[row]))
+        return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _is_pair(value: Any) -> bool:

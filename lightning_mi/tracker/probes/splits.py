@@ -2,13 +2,15 @@
 
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_mi.activations.batches import Batch, Probe, checksum, keep_on_host
+from lightning_mi.activations.batches import Batch, Probe, checksum, count_samples, keep_on_host
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.messages import Messages
+from lightning_mi.tracker.probes.forking import CAN_FORK, ForkError, in_a_fork
 from lightning_mi.tracker.probes.indexed import PROBE_BYTES, IndexedProbe, is_indexed
 from lightning_mi.tracker.probes.loaders import fresh
 from lightning_mi.tracker.probes.sources import Source, find_sources
@@ -48,7 +50,9 @@ class Splits:
         # A continued run keeps its own.
         self._count, self._seed = (state.history.settings[key] for key in ("num_samples", "seed"))
         self._stores = settings.store_probe
-        sources = find_sources(host.own_sources(), settings.data, state.probes)
+        own = host.own_sources()
+        self._may_be_trained_on = not own
+        sources = find_sources(own, settings.data, state.probes)
         self._room = PROBE_BYTES // len(sources)
         self._splits = [
             Split(source, Reservoir(self._count, self._room, self._seed, host.ranks, transferred=True))
@@ -121,14 +125,30 @@ class Splits:
             raise ValueError(f"Split {split.name!r} has fewer than 2 samples. Pass other data=.")
 
     def _sample(self, loader: Any) -> tuple[list[Batch], bool]:
-        """From an iterable that no loop of the host's reads."""
-        reservoir = Reservoir(self._count, self._room, self._seed, Ranks(), transferred=False)
-        with untouched(loader, getattr(loader, "dataset", None), getattr(loader, "collate_fn", None), seed=self._seed):
+        """From an iterable that the host is not known to read. A loop of the user's own may read it all the same."""
+
+        def batches() -> Iterator[Any]:
+            samples = 0
             for data in fresh(loader):
+                yield (batch := keep_on_host(data)).data
+                if (samples := samples + count_samples(batch)) >= _SPAN * self._count:
+                    return
+
+        def sample(offered: Iterator[Any]) -> tuple[list[Batch], bool]:
+            reservoir = Reservoir(self._count, self._room, self._seed, Ranks(), transferred=False)
+            for data in offered:
                 reservoir.offer(data)
-                if reservoir.offered >= _SPAN * self._count:
-                    break
-        return reservoir.pooled()
+            return reservoir.pooled()
+
+        objects = loader, getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
+        with suppress(ForkError):
+            # A cut pipe looks like the end of a stream that other processes feed.
+            if CAN_FORK and (found := sample(in_a_fork(batches, *objects, seed=self._seed)))[0]:
+                return found
+        if self._may_be_trained_on and isinstance(loader, Iterator):
+            raise ValueError("data is an iterator, whose batches training would miss. Pass a list of some batches.")
+        with untouched(*objects, seed=self._seed, hide_iterators=self._may_be_trained_on):
+            return sample(batches())
 
     def _take_reservoir(self, split: Split) -> None:
         with self._messages.surviving(f"pool the batches of split {split.name!r}"):

@@ -1,6 +1,7 @@
 """`trainer.validate` and `trainer.test` measure once, beside the fit."""
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_mi import History, InformationPlaneCallback
@@ -83,3 +84,25 @@ def test_a_mistake_does_not_cost_the_users_result(tmp_path, options):
     with pytest.warns(UserWarning, match="nowhere|lable"):
         assert "val_loss" in make_trainer(tmp_path, [callback]).validate(model, loaders(model)[1], verbose=False)[0]
     assert callback.evaluation is None
+
+
+def test_the_files_that_a_test_step_writes_are_its_own(tmp_path):
+    class Predicting(MLP):
+        def test_step(self, batch, batch_idx):
+            with open(tmp_path / "submission.csv", "a") as file:
+                file.writelines(f"{digit}\n" for digit in self(batch[0]).argmax(1).tolist())
+
+    model, callback = Predicting(), InformationPlaneCallback()
+    make_trainer(tmp_path, [callback]).test(model, DataLoader(model.dataset(ROWS), 16), verbose=False)
+    assert len((tmp_path / "submission.csv").read_text().split()) == 100
+    assert_right(callback.history.to_frame(), model, ROWS)
+
+
+def test_the_moment_is_that_of_the_weights(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=8)
+    run = fit(tmp_path, max_steps=13, extra=lambda: [saver], enable_checkpointing=True)
+    found = []
+    for checkpoint in None, tmp_path / "step=8.ckpt", None:
+        run.trainer.validate(run.model, loaders(run.model)[1], ckpt_path=checkpoint, verbose=False)
+        found.append((run.callback.evaluation.clock, *run.callback.evaluation.moments[0]))
+    assert found == [("epoch", 1.3, 13), ("step", 8, 8), ("step", 8, 8)]

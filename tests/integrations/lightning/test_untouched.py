@@ -1,14 +1,19 @@
 """Steps, datasets and callbacks whose state lies in unusual places: training is the same to the bit."""
 
+import contextlib
+import copy
+import functools
 import itertools
 import os
 import signal
+import socket
 import sys
 import threading
 from datetime import timedelta
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import callbacks
@@ -17,7 +22,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils import data as D
 
-from lightning_mi import Estimator, KernelEstimator, capture, measure
+from lightning_mi import Estimator, InformationPlaneCallback, KernelEstimator, capture, measure
 from lightning_mi.activations.sandbox import contents
 from tests.integrations.lightning.test_resuming import Steady
 from tests.support import helpers, models
@@ -54,6 +59,9 @@ SOURCES = {
     "sobol": sobol,
     "enclosed iterator": cycling,
     "open file": reading,
+    "slots": lambda: helpers.Slotted().draw,
+    "beside a lock": lambda: helpers.Locked().draw,
+    "function attribute": lambda: helpers.with_attributes,
 }
 
 
@@ -74,7 +82,10 @@ def test_state_that_a_step_reaches_by_name(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_state_that_a_dataset_reaches_by_name(tmp_path, name):
+@pytest.mark.parametrize("forks", [True, False])
+def test_state_that_a_dataset_reaches_by_name(tmp_path, monkeypatch, name, forks):
+    monkeypatch.setattr("lightning_mi.tracker.probes.loaders.CAN_FORK", forks := forks and sys.platform == "linux")
+
     class Weighted(MLP):
         def loss(self, batch):
             return batch[2].mean().float() * F.cross_entropy(self(batch[0]), batch[1])
@@ -88,8 +99,10 @@ def test_state_that_a_dataset_reaches_by_name(tmp_path, name):
         def __getitem__(self, index):
             return *super().__getitem__(index), np.float32(self.draw())
 
-    if "iterator" in name and sys.platform != "linux":
-        pytest.skip("only a fork can read such a dataset")
+    if "iterator" in name and not forks:
+        with pytest.raises(RuntimeError, match="an iterator of its own"):
+            fit(tmp_path, Weighted, data=lambda model: D.DataLoader(Drawing(), 16))
+        return
     run = fit_untouched(tmp_path, Weighted, data=lambda model: D.DataLoader(Drawing(), 16), max_epochs=1)
     assert_right(run.frame, run.model, TRAIN)
 
@@ -156,9 +169,6 @@ def test_a_step_whose_writes_could_not_be_undone_gives_way_to_forward(
     "store", [torch.Tensor.clone, lambda x: x.numpy().copy(), lambda x: [row.clone() for row in x]]
 )
 def test_a_large_dataset_that_changes_its_rows_in_place(tmp_path, nothing_is_small, monkeypatch, store):
-    monkeypatch.setattr("lightning_mi.tracker.probes.loaders.DATASET_ENTRIES", 0)
-    monkeypatch.setattr("lightning_mi.activations.sandbox.reachable._STRUCTURE", 100)
-
     class Fading(D.Dataset):
         def __init__(self):
             self.rows = store(X[TRAIN] * 2)
@@ -172,6 +182,95 @@ def test_a_large_dataset_that_changes_its_rows_in_place(tmp_path, nothing_is_sma
 
     run = fit_untouched(tmp_path, data=lambda model: D.DataLoader(Fading(), 16))
     assert_right(run.frame, run.model, TRAIN)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a fork")
+def test_a_dataset_whose_cache_no_walk_could_save(tmp_path):
+    class Cached(D.Dataset):
+        def __init__(self):
+            self.rows, self.filled = torch.zeros(160, 64), pd.Series(False, range(160))
+            self.noise = functools.cache(lambda index: torch.rand(1) / 1e6)
+
+        def __len__(self):
+            return 160
+
+        def __getitem__(self, index):
+            if not self.filled[index]:
+                self.rows[index], self.filled[index] = X[index] + self.noise(index), True
+            return self.rows[index], Y[index]
+
+    run = fit_untouched(tmp_path, data=lambda model: D.DataLoader(Cached(), 16))
+    assert_right(run.frame, run.model, TRAIN)
+
+
+def test_a_dataset_that_needs_its_connection_is_read_here(tmp_path):
+    class Connected(D.TensorDataset):
+        def __init__(self):
+            super().__init__(X[TRAIN], Y[TRAIN])
+            self.asking, self.answering = socket.socketpair()
+
+        def __getitem__(self, index):
+            self.asking.send(bytes([index]))
+            return super().__getitem__(self.answering.recv(1)[0])
+
+    run = fit_untouched(tmp_path, data=lambda model: D.DataLoader(Connected(), 16))
+    assert_right(run.frame, run.model, TRAIN)
+
+
+@pytest.mark.parametrize("make", [np.zeros, lambda size: torch.zeros(size).numpy(), lambda size: np.zeros(size)[1:]])
+def test_large_arrays_are_as_they_were_and_still_writable(nothing_is_small, make):
+    def forward(model, x):
+        with contextlib.suppress(ValueError):
+            model.table[0] += 1
+        return model(x)
+
+    model = MLP()
+    model.table = make(99)
+    capture(model, X[:9], forward=forward)
+    assert (model.table.flags.writeable, model.table.any()) == (True, False)
+
+
+def test_what_the_users_other_threads_do_meanwhile_is_kept(nothing_is_small):
+    asked, answered = threading.Semaphore(0), threading.Semaphore(0)
+
+    class Acting(models.ResNet):
+        def act(self):
+            while asked.acquire() and not self.done:
+                self.episodes.append(self.count)
+                self.count, self.replay[0] = self.count + 1, self.count + 1
+                answered.release()
+
+        def forward(self, x):
+            asked.release()
+            assert answered.acquire(timeout=60)
+            self.outputs.append(x)
+            self.last = x
+            return super().forward(x)
+
+    model = Acting()
+    model.episodes, model.count, model.replay, model.done = [], 0, np.zeros(99), False
+    before = copy.deepcopy(model.state_dict())
+    actor = threading.Thread(target=model.act, daemon=True)
+    actor.start()
+    capture(model, X[:40])
+    model.done = True
+    asked.release()
+    actor.join()
+    assert model.count == model.replay[0] == len(model.episodes) > 1
+    assert (model.outputs, hasattr(model, "last"), model.training) == ([], False, True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_order_of_callbacks_survives_two_of_ours_and_a_late_one(tmp_path):
+    late = pl.Callback()
+
+    class Adding(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.callbacks += [late] * (late not in trainer.callbacks)
+
+    ours = [InformationPlaneCallback(every_n_epochs=9, prefix=prefix) for prefix in ("mi", "other")]
+    given = [callbacks.EarlyStopping(KEY), callbacks.EarlyStopping("other" + KEY[2:]), *ours, Adding()]
+    assert fit(tmp_path, callback=False, data=streams, extra=given.copy).trainer.callbacks == [*given, late]
 
 
 def test_a_buffer_can_still_be_resized():
