@@ -1,91 +1,121 @@
 """Gaussian classifiers, each row scored by a fit to all the other rows.
 
 Leaving a row out moves its class's mean and changes a scatter matrix by rank one, so the Sherman–Morrison
-formula gives all n fits for the price of one. Each function returns (len(SHARPNESS), n): the chance given
-to each row's own label, with the log-likelihoods multiplied by each sharpness.
+formula gives all n fits for the price of one.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
-SHARPNESS = (0.3, 0.6, 1.0, 1.7)
+from lightning_mi.estimators.vote import census
+from lightning_mi.geometry import Geometry
+
 QUADRATIC_DIRECTIONS = 12
-_CELLS = 1 << 20
+_GRADES = 4
+# A grade must correlate with its held-out prediction by this much, and by this many times 1/√n, which is luck.
+_LEAST_CORRELATION = 0.5
+_LEAST_DEVIATIONS = 6.5
 
 
-def linear_chances(coordinates: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For classes that share one covariance."""
-    x, y = torch.from_numpy(coordinates - coordinates.mean(0)), torch.from_numpy(labels)
-    sizes, means = _class_means(x, y)
-    residuals = x - means[y]
-    scatter = residuals.T @ residuals
-    scatter.diagonal().add_(1e-6 * float(x.square().sum()) / x.shape[1] + 1e-300)
-    whitening = torch.linalg.inv(torch.linalg.cholesky(scatter)).T
-    residuals, means = residuals @ whitening, means @ whitening
-    freedom = max(len(y) - 1 - len(sizes), 1)
+class Linear:
+    """Classes that share one covariance, on the whole width of the layer. It has a variant for each ridge.
 
-    def log_likelihoods(rows: slice) -> torch.Tensor:
-        own, residual = y[rows], residuals[rows]
-        points, spread = residual + means[own], residual.square().sum(1)
-        growth = sizes[own] / (sizes[own] - 1).clamp(min=1)
-        squares = points.square().sum(1) - 2 * means @ points.T + means.square().sum(1, keepdim=True)
-        along = (points * residual).sum(1) - means @ residual.T
-        squares.scatter_(0, own[None], (growth**2 * spread)[None])
-        along.scatter_(0, own[None], (growth * spread)[None])
-        return (squares + along.square() * (growth / (1 - growth * spread).clamp(min=1e-12))) * (-freedom / 2)
+    The scatter within the classes is the total one, which `Whitening` has factored, less that of the class means.
+    Woodbury's identity takes the latter out in O(classes²) a row.
+    """
 
-    return _chances(log_likelihoods, y, sizes, _CELLS // len(sizes))
+    def __init__(self, geometry: Geometry, labels: np.ndarray) -> None:
+        self._whitening, self._points, self._labels = geometry.whitening, geometry.inverse, labels
+        self._sizes = np.bincount(labels).astype(np.float64)
+        table = census(self._points, labels, (len(geometry.points), len(self._sizes)))
+        means = self._whitening.sums(table.T.tocsc()) / self._sizes[:, None]
+        self._solved = np.stack([self._whitening.solve(means, ridge) for ridge in self._whitening.ridges])
+        self._between = self._solved @ means.T
+        self._class_leverages = self._whitening.leverages @ table / self._sizes
+        self.variants = len(self._solved)
+
+    def log_likelihoods(self, rows: np.ndarray, variants: Sequence[int]) -> Iterator[np.ndarray]:
+        """(classes, len(rows)) for each of some variants, up to a constant in each column."""
+        points, own, columns, sizes = self._points[rows], self._labels[rows], np.arange(len(rows)), self._sizes
+        growth, freedom = sizes[own] / np.maximum(sizes[own] - 1, 1), max(len(self._labels) - 1 - len(sizes), 1)
+        for variant, across in zip(variants, self._whitening.products(self._solved[variants], points), strict=True):
+            between = self._between[variant]
+            correction = np.linalg.inv(np.diag(1 / sizes) - between)
+            corrected = correction @ across
+            selves = self._whitening.leverages[variant, points] + (corrected * across).sum(0)
+            across, between = across + between @ corrected, between + between @ correction @ between
+            squares = selves - 2 * across + between.diagonal()[:, None]
+            along = selves - across[own, columns] - across + between[:, own]
+            spread = squares[own, columns]
+            squares[own, columns], along[own, columns] = growth**2 * spread, growth * spread
+            squares += along**2 * (growth / np.maximum(1 - growth * spread, 1e-12))
+            # A small class's mean is noisy, and so seems further from every row than it is.
+            squares -= self._noise(variant) / sizes[:, None]
+            yield squares * (-freedom / 2)
+
+    def grades(self) -> np.ndarray:
+        """(n, up to 4): held-out predictions of the gradings of the classes that the layer follows most closely.
+
+        Classes such as the deciles of a number lie along a line, and are far from Gaussian. A ridge regression
+        finds that line with fewer rows than a discriminant needs. The gradings are the canonical variates.
+        """
+        count, roots, best = len(self._labels), np.sqrt(self._sizes), []
+        matrices = roots[:, None] * self._between * roots - self._class_leverages[:, None] * np.eye(len(roots))
+        gradings = np.linalg.eigh(matrices)[1][..., : -_GRADES - 1 : -1].transpose(0, 2, 1)
+        fits = self._whitening.products((gradings * roots) @ self._solved, self._points)
+        totals = self._whitening.products(self._sizes @ self._solved, self._points)
+        # The gradings sum to 0, so any weight that all the other rows share would hand a row its own label.
+        selves = (count * self._whitening.leverages[:, self._points] - totals) / (count - 1)
+        for grading, fit, leverages in zip(gradings, fits, selves, strict=True):
+            wanted = (grading / roots)[:, self._labels]
+            held_out = (fit - leverages * wanted) / np.maximum(1 - leverages, 1e-12)
+            correlations = (held_out * wanted).sum(1) / np.maximum(np.linalg.norm(held_out, axis=1), 1e-300)
+            best.append((correlations[0], correlations, held_out))
+        _, correlations, held_out = max(best, key=lambda found: found[0])
+        return held_out[correlations > max(_LEAST_CORRELATION, _LEAST_DEVIATIONS / np.sqrt(count))].T
+
+    def _noise(self, variant: int) -> float:
+        """A row's mean squared distance from its class's mean, under the total scatter."""
+        within = self._class_leverages[variant] - self._between[variant].diagonal()
+        return float(within @ self._sizes / max(len(self._labels) - len(self._sizes), 1))
 
 
-def quadratic_chances(coordinates: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For classes with a covariance each, along the leading principal directions.
+class Quadratic:
+    """Classes with a covariance each, along the leading principal directions of (n, d) coordinates.
 
     Each class's scatter begins at that of one typical row, which keeps small classes regular.
     """
-    x, y = torch.from_numpy(coordinates - coordinates.mean(0)), torch.from_numpy(labels)
-    variances, directions = (part[..., -QUADRATIC_DIRECTIONS:] for part in torch.linalg.eigh(x.T @ x / len(x)))
-    spanned = variances > 1e-8 * variances[-1]
-    x = x @ (directions[:, spanned] / variances[spanned].sqrt())
-    width = x.shape[1]
-    sizes, means = _class_means(x, y)
-    by_class = (x - means[y])[y.argsort(stable=True)].split(sizes.long().tolist())
-    factors = torch.linalg.cholesky(torch.stack([part.T @ part for part in by_class]) + torch.eye(width).to(x))
-    whitening = torch.linalg.inv(factors)
-    shifts, log_volumes = (whitening @ means[..., None], factors.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True))
 
-    def density(squares: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-        return (count.log() * width - squares * count) / 2
+    variants = 1
 
-    def log_likelihoods(rows: slice) -> torch.Tensor:
-        own = y[rows]
-        gaps = (whitening.flatten(0, 1) @ x[rows].T).unflatten(0, (-1, width)).sub_(shifts)
-        squares = gaps.square_().sum(1)
-        others = (sizes[own] - 1).clamp(min=1)
-        growth, spread = sizes[own] / others, squares.gather(0, own[None])
-        left = (1 - growth * spread).clamp(min=1e-12)
-        without = density(growth**2 * spread / left, others) - left.log() / 2
-        return density(squares, sizes[:, None]).scatter_(0, own[None], without) - log_volumes
+    def __init__(self, coordinates: np.ndarray, labels: np.ndarray) -> None:
+        x = coordinates - coordinates.mean(0)
+        variances, directions = (part[..., -QUADRATIC_DIRECTIONS:] for part in np.linalg.eigh(x.T @ x / len(x)))
+        spanned = variances > 1e-8 * variances[-1]
+        self._x, self._labels = x @ (directions[:, spanned] / np.sqrt(variances[spanned])), labels
+        self._sizes = np.bincount(labels)
+        by_class = np.split(self._x[labels.argsort(kind="stable")], np.cumsum(self._sizes)[:-1])
+        means = np.stack([part.mean(0) for part in by_class])
+        scatters = np.stack([(part - mean).T @ (part - mean) for part, mean in zip(by_class, means, strict=True)])
+        factors = np.linalg.cholesky(scatters + np.eye(spanned.sum()))
+        self._whitening = np.linalg.inv(factors)
+        self._shifts = self._whitening @ means[..., None]
+        self._log_volumes = np.log(factors.diagonal(axis1=1, axis2=2)).sum(1, keepdims=True)
 
-    return _chances(log_likelihoods, y, sizes, _CELLS // (len(sizes) * max(width, 1)))
+    def log_likelihoods(self, rows: np.ndarray, variants: Sequence[int]) -> Iterator[np.ndarray]:
+        """(classes, len(rows)), up to a constant."""
+        own, columns, sizes = self._labels[rows], np.arange(len(rows)), self._sizes
 
+        def density(squares: np.ndarray, count: np.ndarray) -> np.ndarray:
+            return (np.log(count) * self._x.shape[1] - squares * count) / 2
 
-def _class_means(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    sizes = y.bincount().double()
-    return sizes, x.new_zeros(len(sizes), x.shape[1]).index_add_(0, y, x) / sizes[:, None]
-
-
-def _chances(
-    log_likelihoods: Callable[[slice], torch.Tensor], y: torch.Tensor, sizes: torch.Tensor, height: int
-) -> np.ndarray:
-    """Classes run down and rows across, which keeps the sums vectorised when classes are few."""
-    chances, sharpness = [], torch.tensor(SHARPNESS, dtype=torch.float32, device="cpu")[:, None, None]
-    for start in range(0, len(y), max(height, 1)):
-        rows = slice(start, start + max(height, 1))
-        logs, own = log_likelihoods(rows), y[rows][None]
-        weights = (sharpness * (logs - logs.amax(0)).float()).clamp_(min=-60).exp_()
-        priors = sizes.float()[:, None].repeat(1, own.shape[1]).scatter_(0, own, (sizes[own] - 1).float())
-        weights *= priors
-        chances.append(weights.gather(1, own.expand(len(SHARPNESS), 1, -1))[:, 0] / weights.sum(1))
-    return torch.cat(chances, dim=1).double().numpy()
+        gaps = self._whitening @ np.ascontiguousarray(self._x[rows].T)
+        gaps -= self._shifts
+        squares = np.einsum("kdn,kdn->kn", gaps, gaps)
+        others = np.maximum(sizes[own] - 1, 1)
+        growth, spread = sizes[own] / others, squares[own, columns]
+        left = np.maximum(1 - growth * spread, 1e-12)
+        logs = density(squares, sizes[:, None])
+        logs[own, columns] = density(growth**2 * spread / left, others) - np.log(left) / 2
+        yield logs - self._log_volumes

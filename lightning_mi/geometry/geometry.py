@@ -18,6 +18,7 @@ from lightning_mi.geometry.prim import prim
 from lightning_mi.geometry.projection import principal_coordinates
 from lightning_mi.geometry.scale import scale
 from lightning_mi.geometry.tree import Tree
+from lightning_mi.geometry.whitening import Whitening
 
 _LIST_LENGTH = 46
 
@@ -92,6 +93,11 @@ class Geometry:
     def neighbours(self, least: int) -> Iterator[Neighbours]:
         """In parts, each point's `least` nearest other points and all that tie with the last of them."""
         return complete(self.distances, self._lists, np.arange(len(self.points)), least)
+
+    @cached_property
+    def whitening(self) -> Whitening:
+        """The standardised points' scatter, ready to be inverted with any ridge."""
+        return Whitening(self.distances, self.weights)
 
     def principal_coordinates(self) -> np.ndarray:
         """The points in at most 64 coordinates that keep their leading principal directions, with outliers drawn in."""

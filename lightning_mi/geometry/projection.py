@@ -17,7 +17,7 @@ def principal_coordinates(distances: Distances) -> np.ndarray:
     that outliers do not set the directions. Those come from one round of subspace iteration.
     """
     centred, radii = distances.centred, np.sqrt(distances.norms)
-    limit = _limit(radii)
+    limit = far_limit(radii)
     if centred.shape[1] > _KEPT_WHOLE:
         shrink = torch.from_numpy(1 / np.maximum(radii, limit)).to(centred)[:, None]
         start = np.random.default_rng(0).standard_normal((centred.shape[1], _DIRECTIONS))
@@ -27,8 +27,9 @@ def principal_coordinates(distances: Distances) -> np.ndarray:
     coordinates = centred.double().cpu().numpy()
     coordinates = coordinates - coordinates[radii <= limit].mean(0)
     radii = np.sqrt(np.einsum("ij,ij->i", coordinates, coordinates))
-    return coordinates / np.maximum(radii, _limit(radii))[:, None]
+    return coordinates / np.maximum(radii, far_limit(radii))[:, None]
 
 
-def _limit(radii: np.ndarray) -> float:
+def far_limit(radii: np.ndarray) -> float:
+    """The distance from the centre to which outliers are drawn in."""
     return _FAR * np.sort(radii)[int(0.95 * len(radii))] or 1.0

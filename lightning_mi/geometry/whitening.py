@@ -1,0 +1,173 @@
+"""A layer's scatter matrix, factored once so that it can be inverted with any ridge. No label enters."""
+
+import numpy as np
+from numba import njit
+from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded
+
+from lightning_mi.geometry.distances import Distances
+from lightning_mi.geometry.products import Blocks, gram, spans, working_type
+from lightning_mi.geometry.projection import far_limit
+
+# Multiples of the number of rows. A unit's own scatter is a third of that number or less.
+_RIDGES = np.geomspace(1e-9, 10, 21)
+_MOST_FREEDOM = 0.75
+_LEAST_STEP = 0.15
+_ROWS_A_FREEDOM = 100
+
+
+class Whitening:
+    """The products xᵀ(S + ridge)⁻¹x′ between standardised points, where S is the sum of xxᵀ over the rows.
+
+    The points are turned so that S is tridiagonal. That takes half the time of finding its eigenvectors, and
+    makes each ridge cost O(nd). With m distinct points, time is O(md · min(m, d)) and memory O(m · min(m, d)).
+
+    Attributes:
+        coordinates: (m, r) the turned points, with r = min(m, d).
+        ridges: Increasing, from the least that rounding and the number of rows allow. One that would fit nearly as
+            the one before it does is left out, so a layer with far more rows than units has only one.
+        leverages: (len(ridges), m) each point's product with itself.
+    """
+
+    def __init__(self, distances: Distances, weights: np.ndarray) -> None:
+        shape, roots = distances.points.shape, np.sqrt(weights)[:, None]
+        blocks = _standardised(distances, weights)
+        diagonal, beside, reflections = _tridiagonal(gram(blocks, shape, distances.device))
+        lowest, highest = (
+            eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(end, end))[0] for end in (0, min(shape) - 1)
+        )
+        # An eigenvalue below 0 shows how large the rounding errors are.
+        rounding = max(float(np.finfo(reflections[0].dtype).eps) * highest, -lowest)
+        least = max(4 * rounding, _RIDGES[0] * weights.sum())
+        self.coordinates = np.empty((shape[0], min(shape)), reflections[0].dtype)
+        if shape[0] >= shape[1]:
+            for rows in spans(*shape):
+                self.coordinates[rows] = _turned(blocks(rows, slice(None)), *reflections)
+        else:
+            # XXᵀ = Q·LLᵀ·Qᵀ with a bidiagonal L. So the rows of QL have the points' products, and the scatter LᵀL.
+            main, below = cholesky_banded([diagonal + least, [*beside, 0]], lower=True)
+            for rows in spans(shape[0], shape[0]):
+                height = len(self.coordinates[rows])
+                turn = _turned(np.eye(height, shape[0], rows.start, self.coordinates.dtype), *reflections)
+                self.coordinates[rows] = turn * main.astype(turn.dtype)
+                self.coordinates[rows, :-1] += turn[:, 1:] * below[:-1].astype(turn.dtype)
+            diagonal, beside = main**2 + below**2, below[:-1] * main[1:]
+        self.coordinates /= roots.astype(self.coordinates.dtype)
+        self._bands = np.array([[0, *beside], diagonal, [*beside, 0]])
+
+        ridges = np.array([least, *(ridge for ridge in _RIDGES * weights.sum() if ridge > 2 * least)])
+        leverages = _leverages(self.coordinates, diagonal, beside, ridges)
+        kept = _distinct(leverages @ weights, weights.sum())
+        self.ridges, self.leverages = ridges[kept], leverages[kept]
+
+    def solve(self, vectors: np.ndarray, ridge: float) -> np.ndarray:
+        """Each row of (k, r) `vectors` times (S + ridge)⁻¹."""
+        return solve_banded((1, 1), self._bands + np.array([[0], [ridge], [0]]), vectors.T).T
+
+    def sums(self, masses: np.ndarray) -> np.ndarray:
+        """(k, r): the sums of the points, weighted by each row of (k, m) `masses`, which may be sparse."""
+        parts = spans(*self.coordinates.shape)
+        return np.sum([masses[:, part] @ self.coordinates[part].astype(np.float64) for part in parts], axis=0)
+
+    def products(self, vectors: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """(…, len(points)): the plain products of (…, r) `vectors` with some of the points."""
+        flat, parts = vectors.reshape(-1, vectors.shape[-1]), spans(len(points), vectors.shape[-1])
+        found = np.hstack([flat @ self.coordinates[points[part]].astype(np.float64).T for part in parts])
+        return found.reshape(*vectors.shape[:-1], -1)
+
+
+def _standardised(distances: Distances, weights: np.ndarray) -> Blocks:
+    """The points with outliers drawn in and each unit centred and scaled, times the roots of their weights.
+
+    A unit is divided by √(Σx⁴ / Σx²). Like the standard deviation, that makes a quiet unit as loud as any other.
+    Unlike it, it does not magnify a unit that fires on only a few rows.
+    """
+    centred, radii = distances.centred.cpu().numpy(), np.sqrt(distances.norms)
+    shrink = 1 / np.maximum(radii, far_limit(radii))
+    means, scales = _moments(centred, shrink, weights)
+    dtype, roots = working_type(centred.shape, distances.device), np.sqrt(weights)
+    shrink, means, scales, roots = (part.astype(dtype) for part in (shrink, means, scales, roots))
+
+    def blocks(rows: slice, units: slice) -> np.ndarray:
+        block = np.multiply(centred[rows, units], shrink[rows, None], dtype=dtype)
+        block -= means[units]
+        block *= scales[units]
+        return block if weights.max() == 1 else np.multiply(block, roots[rows, None], out=block)
+
+    return blocks
+
+
+@njit(cache=True)
+def _moments(points: np.ndarray, shrink: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's mean, and the factor that scales it, which is 0 for a unit that is as good as constant."""
+    width, total = points.shape[1], weights.sum()
+    means, squares, fourths = np.zeros(width), np.zeros(width), np.zeros(width)
+    for i in range(len(points)):
+        row, factor = points[i], shrink[i] * weights[i] / total
+        for unit in range(width):
+            means[unit] += row[unit] * factor
+    for i in range(len(points)):
+        row, factor, weight = points[i], shrink[i], weights[i]
+        for unit in range(width):
+            gap = row[unit] * factor - means[unit]
+            squares[unit] += weight * gap * gap
+            fourths[unit] += weight * gap * gap * gap * gap
+    for unit in range(width):
+        squares[unit] = (squares[unit] / fourths[unit]) ** 0.5 if fourths[unit] > 1e-60 * squares[unit] > 0 else 0.0
+    return means, squares
+
+
+def _tridiagonal(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """The diagonal of QᵀMQ, the band beside it, and Q as LAPACK's reflections. The matrix is used up."""
+    reduce = get_lapack_funcs("sytrd", [matrix])
+    packed, diagonal, beside, factors, _ = reduce(matrix.T, lower=1, lwork=64 * len(matrix), overwrite_a=1)
+    return diagonal.astype(np.float64), beside.astype(np.float64), (np.asfortranarray(packed[1:, :-1]), factors)
+
+
+def _turned(block: np.ndarray, vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """block · Q, in place. The reflections leave the first column alone."""
+    if len(factors):
+        reflect = get_lapack_funcs("ormqr", [vectors])
+        rest = np.ascontiguousarray(block[:, 1:]).T
+        block[:, 1:] = reflect("L", "T", vectors, factors, rest, 64 * (len(block) + 65), overwrite_c=1)[0].T
+    return block
+
+
+@njit(cache=True, fastmath={"contract"})
+def _leverages(points: np.ndarray, diagonal: np.ndarray, beside: np.ndarray, ridges: np.ndarray) -> np.ndarray:
+    """xᵀ(S + ridge)⁻¹x by forward substitution in S + ridge = LDLᵀ, for all the ridges side by side."""
+    width, count = len(diagonal), len(ridges)
+    carries, inverses = np.zeros((width, count)), np.empty((width, count))
+    for k in range(count):
+        inverses[0, k] = 1 / (diagonal[0] + ridges[k])
+        for j in range(1, width):
+            carries[j, k] = beside[j - 1] * inverses[j - 1, k]
+            inverses[j, k] = 1 / (diagonal[j] + ridges[k] - carries[j, k] * beside[j - 1])
+    leverages, tile, solved = np.zeros((count, len(points))), np.empty((width, 64)), np.empty(64)
+    for start in range(0, len(points), 64):
+        height = min(64, len(points) - start)
+        for i in range(height):
+            for j in range(width):
+                tile[j, i] = points[start + i, j]
+        for k in range(count):
+            total = leverages[k][start : start + height]
+            solved[:] = 0
+            for j in range(width):
+                column, carry, inverse = tile[j], carries[j, k], inverses[j, k]
+                for i in range(height):
+                    value = column[i] - carry * solved[i]
+                    solved[i] = value
+                    total[i] += value * value * inverse
+    return leverages
+
+
+def _distinct(freedoms: np.ndarray, count: float) -> list[int]:
+    """The first fit that can be trusted, and each with clearly fewer degrees of freedom than the last one kept.
+
+    Near interpolation, all leave-one-out errors hang on the same few numbers, and so can all be small by luck.
+    """
+    kept = [min(int((freedoms > _MOST_FREEDOM * count).sum()), len(freedoms) - 1)]
+    for place, freedom in enumerate(freedoms):
+        last = freedoms[kept[-1]]
+        if last - freedom > max(_LEAST_STEP * last, count / _ROWS_A_FREEDOM):
+            kept.append(place)
+    return kept
