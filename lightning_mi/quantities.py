@@ -31,6 +31,11 @@ _ESTIMATED = {
     "i_ty_chance": Quantity("I(T;Y) by chance", needs_target=True),
     "i_ty_shuffled": Quantity("I(T;Y), shuffled labels", needs_target=True),
     "i_xt_given_y": Quantity("I(X;T|Y)", needs_target=True),
+    "accuracy": Quantity("Held-out accuracy", "", needs_target=True),
+    "effective_rank": Quantity("Effective rank", "dimensions"),
+    "dimension": Quantity("Intrinsic dimension", "dimensions"),
+    "nc1": Quantity("NC1", "", needs_target=True),
+    "cka": Quantity("CKA with the first measurement", ""),
 }
 # These come from no estimator, and are filed under a name that no estimator may take.
 _DESCRIPTIVE = {
@@ -46,7 +51,7 @@ RESERVED_NAMES = tuple(dict.fromkeys(estimator for estimator, _ in _DESCRIPTIVE)
 def declared(estimator: str, quantity: str) -> Quantity:
     """What an estimator's quantity is. The ends of an interval are like the quantity that they enclose.
 
-    A quantity of a user's own estimator is in bits, and is about the target if its name begins with `i_ty`.
+    Any other quantity of a user's own estimator is in bits, and is about the target if its name begins with `i_ty`.
 
     >>> declared("decoder", "i_ty_low")
     Quantity(symbol='i_ty_low', unit='bits', needs_target=True)

@@ -6,13 +6,17 @@ from lightning_mi.estimators.checks import check_estimator
 from lightning_mi.estimators.conditional import ConditionalEstimator
 from lightning_mi.estimators.dbscan import DBSCANEstimator
 from lightning_mi.estimators.decoder import DecoderEstimator
+from lightning_mi.estimators.drift import DriftEstimator
+from lightning_mi.estimators.intrinsic_dimension import IntrinsicDimensionEstimator
 from lightning_mi.estimators.kernel import KernelEstimator
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.local import DBSCANLocalEstimator
 from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
 from lightning_mi.estimators.measuring import measure
+from lightning_mi.estimators.neural_collapse import NeuralCollapseEstimator
 from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
 from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.spectrum import SpectrumEstimator
 from lightning_mi.estimators.sweep import DBSCANSweepEstimator
 
 __all__ = [
@@ -22,11 +26,15 @@ __all__ = [
     "DBSCANLocalEstimator",
     "DBSCANSweepEstimator",
     "DecoderEstimator",
+    "DriftEstimator",
     "Estimator",
+    "IntrinsicDimensionEstimator",
     "KernelEstimator",
     "Layer",
     "MatrixEntropyEstimator",
+    "NeuralCollapseEstimator",
     "NoisyChannelEstimator",
+    "SpectrumEstimator",
     "check_estimator",
     "default_estimators",
     "measure",

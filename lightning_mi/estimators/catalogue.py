@@ -8,19 +8,36 @@ from lightning_mi.estimators.binning import BinningEstimator
 from lightning_mi.estimators.conditional import ConditionalEstimator
 from lightning_mi.estimators.dbscan import DBSCANEstimator
 from lightning_mi.estimators.decoder import DecoderEstimator
+from lightning_mi.estimators.drift import DriftEstimator
+from lightning_mi.estimators.intrinsic_dimension import IntrinsicDimensionEstimator
 from lightning_mi.estimators.kernel import KernelEstimator
 from lightning_mi.estimators.local import DBSCANLocalEstimator
 from lightning_mi.estimators.matrix_entropy import MatrixEntropyEstimator
+from lightning_mi.estimators.neural_collapse import NeuralCollapseEstimator
 from lightning_mi.estimators.noisy_channel import NoisyChannelEstimator
 from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.spectrum import SpectrumEstimator
 from lightning_mi.estimators.sweep import DBSCANSweepEstimator
 from lightning_mi.quantities import RESERVED_NAMES
 
-_DEFAULT = (DBSCANEstimator, DBSCANSweepEstimator, BinningEstimator, KernelEstimator, DecoderEstimator)
-_BUILT_IN: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (*_DEFAULT, ConditionalEstimator, DBSCANLocalEstimator, MatrixEntropyEstimator, NoisyChannelEstimator)
-}
+_DEFAULT = (
+    DBSCANEstimator,
+    DBSCANSweepEstimator,
+    BinningEstimator,
+    KernelEstimator,
+    DecoderEstimator,
+    SpectrumEstimator,
+)
+_ON_REQUEST = (
+    ConditionalEstimator,
+    DBSCANLocalEstimator,
+    MatrixEntropyEstimator,
+    NoisyChannelEstimator,
+    IntrinsicDimensionEstimator,
+    NeuralCollapseEstimator,
+    DriftEstimator,
+)
+_BUILT_IN: dict[str, Any] = {kind.__name__: kind for kind in (*_DEFAULT, *_ON_REQUEST)}
 # Every estimator of ours that needs no argument, under its own name.
 BY_NAME: dict[str, Estimator] = {
     estimator.name: estimator
@@ -30,10 +47,10 @@ BY_NAME: dict[str, Estimator] = {
 
 
 def default_estimators() -> list[Estimator]:
-    """The five defaults, as a list to add to.
+    """The defaults, as a list to add to.
 
     >>> [estimator.name for estimator in default_estimators()]
-    ['dbscan', 'dbscan_sweep', 'binning', 'kernel', 'decoder']
+    ['dbscan', 'dbscan_sweep', 'binning', 'kernel', 'decoder', 'spectrum']
     """
     return [kind() for kind in _DEFAULT]
 
@@ -63,7 +80,10 @@ def resolve(estimators: Estimator | Iterable[Estimator] | None) -> list[Estimato
 
 
 def describe(estimator: Estimator) -> dict[str, Any]:
-    """An estimator as JSON data: its class, its name and, if it is one of ours, its arguments."""
+    """An estimator as JSON data: its class, its name and, if it is one of ours, its arguments.
+
+    One of ours also has its `version`, unless that is 1.
+    """
     kind = type(estimator)
     if kind not in _BUILT_IN.values():
         return {"class": f"{kind.__module__}.{kind.__qualname__}", "name": estimator.name}
@@ -73,15 +93,35 @@ def describe(estimator: Estimator) -> dict[str, Any]:
         if field.name == "base":
             value = describe(value)
         description[field.name] = list(value) if isinstance(value, tuple) else value
-    return description
+    return description | ({"version": estimator.version} if estimator.version > 1 else {})
 
 
 def rebuild(description: Mapping[str, Any]) -> Estimator:
-    """The inverse of `describe`, for our own estimators. Nothing that a file names is ever imported."""
-    arguments = dict(description)
+    """The inverse of `describe`, for our own estimators, in today's version. Nothing that a file names is imported."""
+    arguments = {key: value for key, value in description.items() if key != "version"}
     kind = arguments.pop("class")
     if kind not in _BUILT_IN:
         raise ValueError(f"{kind} is not part of lightning_mi. Pass an instance of it in estimators=.")
     if "base" in arguments:
         arguments["base"] = rebuild(arguments["base"])
     return _BUILT_IN[kind](**arguments)
+
+
+def updated(description: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored description as today's `describe` would give it, with any arguments that have been added since.
+
+    >>> stored = {"class": "DecoderEstimator", "name": "decoder"}
+    >>> updated(stored) == describe(DecoderEstimator()), is_outdated(stored)
+    (True, True)
+    """
+    try:
+        return describe(rebuild(description))
+    except (ValueError, TypeError):
+        return dict(description)
+
+
+def is_outdated(description: Mapping[str, Any]) -> bool:
+    """Whether the estimator of a stored description has come to give other values, and so needs a new series."""
+    if "base" in description and is_outdated(description["base"]):
+        return True
+    return description.get("version", 1) != updated(description).get("version", 1)

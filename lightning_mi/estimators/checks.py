@@ -12,13 +12,14 @@ from lightning_mi.estimators.catalogue import resolve
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.suite import apply, calibrate
+from lightning_mi.quantities import BITS, declared
 
 
 def check_estimator(estimator: Estimator) -> None:
     """Raise an AssertionError, saying what is wrong, unless an estimator keeps the rules.
 
     It must give finite values, the same ones each time and for any order of the rows; leave its inputs
-    alone; read 0 on a constant layer; work without labels; and give the same later values when it is
+    alone; read 0 bits on a constant layer; work without labels; and give the same later values when it is
     rebuilt and its calibration has been through a checkpoint.
 
     >>> from lightning_mi import DBSCANEstimator
@@ -30,9 +31,10 @@ def check_estimator(estimator: Estimator) -> None:
     y = np.repeat(np.arange(3), 40)
     t = np.tanh(generator.normal(size=(3, 4))[y] + generator.normal(size=(120, 4)) / 2)
     t[::10] = t[0]
+    earlier = np.square(t)
 
     def values(t: np.ndarray, y: np.ndarray | None, learnt: Mapping | None = None) -> dict[str, float]:
-        layer = Layer(t.copy(), y)
+        layer = Layer(t.copy(), y, reference=np.square(t) if learnt is None else earlier)
         # Writable, so that a change is reported as one, whichever library makes it.
         layer.t.flags.writeable = True
         found = apply(estimator, layer, calibrate(estimator, layer) if learnt is None else learnt)
@@ -48,10 +50,11 @@ def check_estimator(estimator: Estimator) -> None:
     same = all(math.isclose(reordered.get(key, math.nan), first[key], abs_tol=1e-6) for key in first)
     _require(same, estimator, "depends on the order of the rows. See Layer.canonical_order().")
     constant = values(np.full_like(t, 0.3), y)
-    _require(all(abs(v) < 1e-9 for v in constant.values()), estimator, f"reads {constant} on a constant layer.")
+    in_bits = [value for quantity, value in constant.items() if declared(estimator.name, quantity).unit == BITS]
+    _require(all(abs(value) < 1e-9 for value in in_bits), estimator, f"reads {constant} on a constant layer.")
     _require("i_ty" not in values(t, None), estimator, "gives i_ty without labels. Check layer.y for None.")
 
-    learnt, checkpoint = calibrate(estimator, Layer(t, y)), io.BytesIO()
+    learnt, checkpoint = calibrate(estimator, Layer(t, y, reference=earlier)), io.BytesIO()
     later = values(3 * t, y, learnt)
     torch.save(learnt, checkpoint)
     checkpoint.seek(0)

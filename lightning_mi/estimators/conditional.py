@@ -37,6 +37,10 @@ class ConditionalEstimator(Estimator):
         """The base's calibration, on the whole layer."""
         return self.base.calibrate(layer) if hasattr(self.base, "calibrate") else None
 
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the values follow a scale that a few rows have set."""
+        return hasattr(self.base, "hangs") and self.base.hangs(layer)
+
     def estimate(self, layer: Layer, **calibration: float) -> dict[str, float]:
         """A class with a single sample holds no information."""
         if layer.y is None:

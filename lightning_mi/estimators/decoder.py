@@ -92,11 +92,11 @@ class DecoderEstimator(Estimator):
         learnt = sizes[sizes > 1]
         ceiling = -(learnt * np.log2(learnt / learnt.sum())).sum() / len(labels)
         return (
-            f"The probe has {len(sizes):,} classes in {len(labels):,} rows, so {self.name} learns each class from a few "
-            f"examples, and only the {len(learnt):,} classes that have two rows or more. Its I(T;Y) is a loose lower "
-            f"bound of at most {ceiling:.1f} bits, and its accuracy is at most {learnt.sum() / len(labels):.0%}. Compare "
-            f"them between layers and moments. For tight values, give about {_FEW} rows a class: raise num_samples=, "
-            f"or pass data= with {max(len(labels) // _FEW, 2):,} of the classes."
+            f"The probe has {len(sizes):,} classes in {len(labels):,} rows, so {self.name} learns each class from a "
+            f"few examples, and scores only the {len(learnt):,} classes that have two rows or more. Its I(T;Y) is a "
+            f"loose lower bound that cannot pass {ceiling:.1f} bits, and its accuracy cannot pass "
+            f"{learnt.sum() / len(labels):.0%}. Compare them between layers and moments. For tight values, give about "
+            f"{_FEW} rows a class: raise num_samples=, or pass data= with fewer classes."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_mi.estimators.reference import Reference
 from lightning_mi.geometry import Geometry
 from lightning_mi.labels import label_codes
 
@@ -22,15 +23,25 @@ class Layer:
         t: (n, d) activations as an array or tensor. (n,) is one unit, and further axes are flattened.
         y: n labels, or None.
         second_pass: The activations from another pass of the same inputs, if the layer is random.
+        reference: An earlier state of the layer on the same inputs, as activations or as a `Reference`.
         device: The GPU for the heavy work; by default the one that `t` is on, if any.
 
     Attributes:
         t: (n, d) finite float32 or float64 activations on the host; read-only.
         y: (n,) classes numbered from 0, or None.
         second_pass: Like `t`, or None if the layer is not random.
+        reference: What drift compares the layer with, or None.
     """
 
-    def __init__(self, t: Any, y: Any = None, *, second_pass: Any = None, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        t: Any,
+        y: Any = None,
+        *,
+        second_pass: Any = None,
+        reference: Any = None,
+        device: torch.device | None = None,
+    ) -> None:
         if device is None and isinstance(t, torch.Tensor) and t.is_cuda:
             device = t.device
         self.device = device
@@ -42,6 +53,7 @@ class Layer:
                 f"second_pass has shape {self.second_pass.shape} and t has {self.t.shape}. "
                 "Pass the same inputs twice, in the same order."
             )
+        self.reference = _as_reference(reference, len(self.t))
         self._whole: Layer | None = None
 
     def __len__(self) -> int:
@@ -71,13 +83,48 @@ class Layer:
         part.t = _frozen(self.t[rows])
         part.y = None if self.y is None else np.unique(self.y[rows], return_inverse=True)[1]
         part.second_pass = None if self.second_pass is None else _frozen(self.second_pass[rows])
+        part.reference = self.reference and self.reference.subset(rows)
         return part
+
+    def shuffled(self, generator: np.random.Generator) -> "Layer":
+        """The same layer and geometry with its labels shuffled, in a way that does not depend on the rows' order."""
+        order = self.canonical_order()
+        other = copy.copy(self)
+        if self.y is not None:
+            other.y = np.empty_like(self.y)
+            other.y[order] = generator.permutation(self.y[order])
+        return other
+
+    def standardized(self) -> "Layer":
+        """The layer with each unit at mean 0 and standard deviation 1 over the `whole`."""
+        other = copy.copy(self._standardized)
+        other.y = self.y
+        return other
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        deviations = self.t.std(0, dtype=np.float64)
+        return self.t.mean(0, dtype=np.float64), np.where(self.t.max(0) > self.t.min(0), deviations, np.inf)
+
+    @cached_property
+    def _standardized(self) -> "Layer":
+        (means, deviations), other = self.whole._moments, self.on(self.device)
+
+        def scaled(t: np.ndarray) -> np.ndarray:
+            gaps = np.subtract(t, means, out=np.empty_like(t), casting="same_kind")
+            return _frozen(np.divide(gaps, deviations, out=gaps, casting="same_kind"))
+
+        other.t, other.second_pass = scaled(self.t), None if self.second_pass is None else scaled(self.second_pass)
+        other._whole = self._whole and self._whole._standardized
+        other.geometry = Geometry(other.t, self.device)
+        return other
 
     def on(self, device: torch.device | None) -> "Layer":
         """The same layer, with its geometry still to be computed, on a GPU or on the host."""
         moved = copy.copy(self)
         moved.device = device
-        vars(moved).pop("geometry", None)
+        for derived in "geometry", "_moments", "_standardized":
+            vars(moved).pop(derived, None)
         return moved
 
     def canonical_order(self) -> np.ndarray:
@@ -113,6 +160,17 @@ def _as_rows(values: Any) -> np.ndarray:
     if not single and 0 < max(array.max(), -array.min()) < 1 / _LARGEST:
         raise ValueError("All activations are below 1e-150, so their squares would vanish. Rescale them.")
     return _frozen(array)
+
+
+def _as_reference(reference: Any, count: int) -> Reference | None:
+    if reference is None or isinstance(reference, Reference):
+        return reference
+    rows = _as_rows(reference)
+    if len(rows) != count:
+        raise ValueError(
+            f"reference has {len(rows):,} rows and t has {count:,}. Pass the same inputs, in the same order."
+        )
+    return Reference(rows)
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:

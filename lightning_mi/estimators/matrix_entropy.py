@@ -9,7 +9,7 @@ import torch
 from lightning_mi.discrete.counting import entropy_of_counts
 from lightning_mi.estimators.arguments import freeze, positive
 from lightning_mi.estimators.cells import at_ceiling
-from lightning_mi.estimators.kernel import noise_width
+from lightning_mi.estimators.kernel import hangs_on_few_rows, labellings, noise_width
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 
@@ -22,6 +22,7 @@ class MatrixEntropyEstimator(Estimator):
 
     `i_xt` is S(T), since distinct inputs have the identity as their matrix. `i_ty` is S(T) + S(Y) − S(T, Y),
     where Y's matrix says whether two labels are equal, and the joint one is the elementwise product.
+    `i_ty_chance` is `i_ty` for one shuffle of the labels.
     These are not Shannon information. Time is O(n³) and memory O(n²), so n is limited to 5,000.
 
     Args:
@@ -43,6 +44,10 @@ class MatrixEntropyEstimator(Estimator):
         sigma = None if sigma is None else positive("sigma", sigma)
         freeze(self, sigma=sigma, alpha=positive("alpha", alpha), name=name or "matrix_entropy")
 
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the values follow a scale that a few rows have set."""
+        return self.sigma is None and hangs_on_few_rows(layer)
+
     def estimate(self, layer: Layer) -> dict[str, float]:
         """The joint matrix has a block for each class, so its spectrum is that of the classes together."""
         if len(layer) > MAX_SAMPLES:
@@ -52,9 +57,10 @@ class MatrixEntropyEstimator(Estimator):
             )
         sigma = self.sigma or noise_width(layer)
         quantities = {"i_xt": self._entropy(_spectrum(layer, sigma))}
-        if layer.y is not None:
-            joint = self._entropy(np.concatenate([_spectrum(part, sigma) for part in layer.classes()]))
-            quantities["i_ty"] = quantities["i_xt"] + self._entropy(np.bincount(layer.y)) - joint
+        for quantity, labelled in labellings(layer).items():
+            parts = list(labelled.classes())
+            joint = self._entropy(np.concatenate([_spectrum(part, sigma) for part in parts]))
+            quantities[quantity] = quantities["i_xt"] + self._entropy(np.array([len(part) for part in parts])) - joint
         return quantities | {"saturated": float(at_ceiling(quantities["i_xt"], layer))}
 
     def _entropy(self, spectrum: np.ndarray) -> float:

@@ -14,29 +14,32 @@ def measure(
     estimators: Estimator | Iterable[Estimator] | None = None,
     *,
     second_pass: Any = None,
+    reference: Any = None,
     subsamples: int = 0,
     shuffles: int = 0,
 ) -> dict[str, dict[str, float]]:
-    """Estimate, in bits, how much activations keep of their inputs and of their labels.
+    """Estimate how much activations keep of their inputs and of their labels.
 
     Args:
         t: (n, d) array or tensor, with 2 ≤ n ≤ 200,000. A tensor on a GPU is measured there.
         y: n labels: classes, strings or one-hot rows. Continuous targets become deciles.
-        estimators: One or several; None for the five defaults.
+        estimators: One or several; None for the defaults.
         second_pass: For a random layer, its activations from another pass of the same inputs.
+        reference: For `DriftEstimator`, an earlier state of the layer on the same inputs. Its width may differ.
         subsamples: If not 0, add a 95% interval `{quantity}_low`, `{quantity}_high` from this many halves.
         shuffles: If not 0, add `i_ty_shuffled`, the mean over this many shuffles of the labels.
 
     Returns:
         {estimator name: {quantity: value}}. `saturated` is 1 if any of an estimator's quantities sits at a
-        limit of the estimator, and so says nothing of the layer.
+        limit of the estimator, and so says nothing of the layer. Information is in bits, `effective_rank` and
+        `dimension` are in dimensions, and `accuracy`, `nc1` and `cka` are pure numbers.
 
     >>> values = measure([0, 0, 1, 1, 2], ["a", "a", "b", "b", "c"])
     >>> round(values["binning"]["i_ty"], 6)
     1.521928
     """
     suite = Suite(estimators, subsamples, shuffles)
-    reading = suite.read(Layer(t, y, second_pass=second_pass), {}, for_history=False)
+    reading = suite.read(Layer(t, y, second_pass=second_pass, reference=reference), {}, for_history=False)
     results: dict[str, dict[str, float]] = {}
     for estimator in suite.estimators:
         own = {key[1]: value for key, value in reading.values.items() if key[0] == estimator.name}

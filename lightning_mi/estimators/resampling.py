@@ -1,6 +1,5 @@
 """Error bars by subsampling, and the baseline of shuffled labels."""
 
-import copy
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -37,13 +36,8 @@ def shuffled_baselines(layer: Layer, values: Values, estimate: Callable[[Layer],
     """`i_ty_shuffled`: the mean `i_ty` over `count` shuffles of the labels, on the same geometry."""
     if layer.y is None:
         return {}
-    generator, order = np.random.default_rng(0), layer.canonical_order()
-    shuffles = []
-    for _ in range(count):
-        shuffled = copy.copy(layer)
-        shuffled.y = np.empty_like(layer.y)
-        shuffled.y[order] = generator.permutation(layer.y[order])
-        shuffles.append(estimate(shuffled))
+    generator = np.random.default_rng(0)
+    shuffles = [estimate(layer.shuffled(generator)) for _ in range(count)]
     return {
         (key[0], "i_ty_shuffled"): Value(float(np.mean([s[key].value for s in shuffles])), value.saturated)
         for key, value in values.items()

@@ -12,6 +12,7 @@ from lightning_mi.estimators import catalogue
 from lightning_mi.estimators.arguments import whole
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.resampling import intervals, shuffled_baselines
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.geometry.device import has_room
@@ -19,6 +20,7 @@ from lightning_mi.history import LayerReading, Problem, Value
 
 Calibrations = Mapping[str, Mapping[str, float]]
 _RADII = 20
+_TRIFLE = 0.05
 
 
 class Suite:
@@ -36,6 +38,11 @@ class Suite:
         estimators = [catalogue.describe(estimator) for estimator in self.estimators]
         return {"estimators": estimators, "subsamples": self.subsamples, "shuffles": self.shuffles}
 
+    def remarks(self, y: np.ndarray | None) -> list[str]:
+        """What the estimators have to say about labels, numbered from 0, before any layer is measured."""
+        found = [] if y is None else [one.remark(y) for one in self.estimators if hasattr(one, "remark")]
+        return [remark for remark in found if remark]
+
     def read_or_explain(
         self,
         t: Any,
@@ -43,10 +50,14 @@ class Suite:
         second_pass: Any,
         calibrations: Calibrations,
         device: torch.device | None = None,
+        reference: Reference | None = None,
     ) -> LayerReading:
-        """`read` for a run that must go on: a layer that cannot be measured gives only its problem."""
+        """`read` for a run that must go on: a layer that cannot be measured gives only its problem.
+
+        `reference` is the same object at every measurement of one layer. Drift fills it at the first.
+        """
         try:
-            return self.read(Layer(t, y, second_pass=second_pass, device=device), calibrations)
+            return self.read(Layer(t, y, second_pass=second_pass, reference=reference, device=device), calibrations)
         except Exception as error:
             return LayerReading(width=math.prod(t.shape[1:]), problems=[Problem(str(error) or repr(error))])
 
@@ -119,11 +130,18 @@ def apply(estimator: Estimator, layer: Layer, learnt: Mapping[str, float]) -> di
             raise ValueError(f"{estimator.name} gave {value} for {quantity}. Estimates must be finite.")
     saturated = bool(quantities.pop("saturated", False))
     saturated |= layer.second_pass is not None and not getattr(estimator, "handles_noise", False)
-    by_chance = layer.y is not None and quantities.get("i_ty_chance", 0) > code_entropy(layer.y) / 10 + 1e-9
+    saturated = saturated or (hasattr(estimator, "hangs") and estimator.hangs(layer))
+    by_chance = layer.y is not None and _much_by_chance(quantities, code_entropy(layer.y))
     return {
         (estimator.name, quantity): Value(value, saturated or (by_chance and quantity.startswith("i_ty")))
         for quantity, value in quantities.items()
     }
+
+
+def _much_by_chance(quantities: Mapping[str, float], label_entropy: float) -> bool:
+    """Whether shuffled labels score a tenth of H(Y), or else half of the value and more than a trifle."""
+    allowed = min(label_entropy / 10, max(quantities.get("i_ty", 0) / 2, _TRIFLE))
+    return quantities.get("i_ty_chance", 0) > allowed + 1e-9
 
 
 def _merge_radii(layer: Layer) -> dict[int, float]:

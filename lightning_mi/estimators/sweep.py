@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_mi.estimators.arguments import freeze
 from lightning_mi.estimators.cells import at_ceiling
+from lightning_mi.estimators.kernel import hangs_on_few_rows
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 
@@ -28,6 +29,10 @@ class DBSCANSweepEstimator(Estimator):
 
     def __init__(self, *, name: str | None = None):
         freeze(self, name=name or "dbscan_sweep")
+
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the values follow a scale that a few rows have set."""
+        return hangs_on_few_rows(layer)
 
     def estimate(self, layer: Layer) -> dict[str, float]:
         """Both quantities are steps that change at the tree's edges, so the average is a weighted sum."""

@@ -24,6 +24,11 @@ class Series(NamedTuple):
         return declared(*self).unit == BITS
 
     @property
+    def unit(self) -> str:
+        """What follows a value in print: nothing for a pure number, nor for a scale or a norm."""
+        return "" if self.estimator in RESERVED_NAMES else declared(*self).unit
+
+    @property
     def symbol(self) -> str:
         """The quantity's name in print."""
         return declared(*self).symbol
@@ -37,8 +42,7 @@ class Series(NamedTuple):
         """
         if self.estimator in RESERVED_NAMES:
             return self.symbol
-        unit = declared(*self).unit
-        return f"{self.symbol}, {self.estimator}" + (f" ({unit})" if unit else "")
+        return f"{self.symbol}, {self.estimator}" + (f" ({self.unit})" if self.unit else "")
 
     @property
     def is_companion(self) -> bool:
@@ -95,5 +99,6 @@ def setting_label(description: Mapping[str, Any]) -> str:
         span = " in [{:g}, {:g}]".format(*description["range"]) if description["range"] else ""
         return f"{description['bins']} {'adaptive ' if description['adaptive'] else ''}bins{span}"
     if "sigma" in description:
-        return f"σ = {description['sigma']:g}" if description["sigma"] else "σ = scale / 4"
+        width = f"σ = {description['sigma']:g}" if description["sigma"] else "σ = scale / 4"
+        return f"{width}, standardized" if description.get("standardize") else width
     return str(description["name"])

@@ -89,6 +89,13 @@ class Distances:
             else:
                 yield some, matrix[start:stop] if whole else matrix[torch.from_numpy(some)]
 
+    def products(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """(some rows, their plain uncentred products with all the points in float64), down the whole matrix."""
+        # 2a·b = |a|² + |b|² − |a − b|²
+        halves = _squared_norms(self.points, np.zeros(self.points.shape[1])) / 2
+        for rows, strip in self.rows(np.arange(len(self.points))):
+            yield rows, halves[rows, None] + halves - strip.double().cpu().numpy() / (2 * self.factor)
+
     @cached_property
     def centred(self) -> torch.Tensor:
         """The points about their centre, stretched so that their squared norms are `norms`."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_mi.discrete.counting import row_codes
-from lightning_mi.geometry.arithmetic import NARROW
+from lightning_mi.geometry.arithmetic import NARROW, exact_squares
 from lightning_mi.geometry.boruvka import boruvka
 from lightning_mi.geometry.diameters import diameters
 from lightning_mi.geometry.distances import Distances
@@ -16,7 +16,8 @@ from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
 from lightning_mi.geometry.percentiles import exact_percentile, percentile
 from lightning_mi.geometry.prim import prim
 from lightning_mi.geometry.projection import principal_coordinates
-from lightning_mi.geometry.scale import scale
+from lightning_mi.geometry.scale import bulk_scale, scale
+from lightning_mi.geometry.spectrum import singular_shares
 from lightning_mi.geometry.tree import Tree
 from lightning_mi.geometry.whitening import Whitening
 
@@ -74,6 +75,16 @@ class Geometry:
         """s, about the root mean square of the rows' pairwise distances, with outliers clipped."""
         return scale(self.distances, self.weights, lambda: self.tree)
 
+    @cached_property
+    def bulk_scale(self) -> float:
+        """The scale without the few rows, at most a tenth, that lie far from all the rest."""
+        return bulk_scale(self.distances, self.weights) or self.scale
+
+    @cached_property
+    def singular_shares(self) -> np.ndarray:
+        """The singular values of the uncentred rows that are above 0, divided by their sum."""
+        return singular_shares(self.distances, self.weights)
+
     def percentile(self, percent: float) -> float:
         """A percentile of the rows' pairwise distances: to seven digits, and exactly where that matters to
         the clusters, as on a lattice, where it is the length of an edge of the tree."""
@@ -93,6 +104,14 @@ class Geometry:
     def neighbours(self, least: int) -> Iterator[Neighbours]:
         """In parts, each point's `least` nearest other points and all that tie with the last of them."""
         return complete(self.distances, self._lists, np.arange(len(self.points)), least)
+
+    def nearest_squares(self, count: int) -> np.ndarray:
+        """(m, count): the exact squared distances from each point to its nearest other points."""
+        squares = np.empty((len(self.points), count))
+        for lists in self.neighbours(count):
+            others = lists.indices[:, :count].astype(np.int64).ravel()
+            squares[lists.rows] = exact_squares(self.points, lists.rows.repeat(count), others).reshape(-1, count)
+        return squares
 
     @cached_property
     def whitening(self) -> Whitening:

@@ -13,6 +13,8 @@ from lightning_mi.geometry.tree import Tree
 _GAP = 3.0
 _LEAST_SHARE = 0.005
 _LEAST_ROWS = 5
+_BULK_SHARE = 0.9
+_FAR = 2.0
 
 
 def scale(distances: Distances, weights: np.ndarray, tree: Callable[[], Tree]) -> float:
@@ -38,3 +40,16 @@ def scale(distances: Distances, weights: np.ndarray, tree: Callable[[], Tree]) -
     beyond = pdist(distances.points[firsts[large]].astype(np.float64)) - gap
     pairs = np.outer(masses[large], masses[large])[np.triu_indices(large.sum(), 1)]
     return math.sqrt(clipped**2 + (pairs * beyond**2).sum() / (total * (total - 1) / 2))
+
+
+def bulk_scale(distances: Distances, weights: np.ndarray) -> float | None:
+    """The clipped root mean square of the distances between the rows that are not far; None if none is far.
+
+    A row is far if it lies over twice as far from the centre as nine in ten rows do.
+    """
+    order = np.argsort(distances.norms)
+    usual = distances.norms[order[np.searchsorted(np.cumsum(weights[order]), _BULK_SHARE * weights.sum())]]
+    near = distances.norms <= _FAR**2 * usual
+    if near.all() or near.sum() < 2:
+        return None
+    return percentile(distances, weights * near, 95, coarseness=7).clipped_rms

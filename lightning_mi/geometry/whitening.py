@@ -1,9 +1,9 @@
 """A layer's scatter matrix, factored once so that it can be inverted with any ridge. No label enters."""
 
 import numpy as np
-from numba import njit
 from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded
 
+from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.products import Blocks, gram, spans, working_type
 from lightning_mi.geometry.projection import far_limit
@@ -33,7 +33,8 @@ class Whitening:
         blocks = _standardised(distances, weights)
         diagonal, beside, reflections = _tridiagonal(gram(blocks, shape, distances.device))
         lowest, highest = (
-            eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(end, end))[0] for end in (0, min(shape) - 1)
+            eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(end, end))[0]
+            for end in (0, min(shape) - 1)
         )
         # An eigenvalue below 0 shows how large the rounding errors are.
         rounding = max(float(np.finfo(reflections[0].dtype).eps) * highest, -lowest)
@@ -96,7 +97,7 @@ def _standardised(distances: Distances, weights: np.ndarray) -> Blocks:
     return blocks
 
 
-@njit(cache=True)
+@compiled()
 def _moments(points: np.ndarray, shrink: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's mean, and the factor that scales it, which is 0 for a unit that is as good as constant."""
     width, total = points.shape[1], weights.sum()
@@ -132,7 +133,7 @@ def _turned(block: np.ndarray, vectors: np.ndarray, factors: np.ndarray) -> np.n
     return block
 
 
-@njit(cache=True, fastmath={"contract"})
+@compiled(fastmath={"contract"})
 def _leverages(points: np.ndarray, diagonal: np.ndarray, beside: np.ndarray, ridges: np.ndarray) -> np.ndarray:
     """xᵀ(S + ridge)⁻¹x by forward substitution in S + ridge = LDLᵀ, for all the ridges side by side."""
     width, count = len(diagonal), len(ridges)

@@ -79,6 +79,7 @@ def _series(track: Track, series: Series, layers: list[str]) -> dict[str, Any]:
         "label": series.label,
         "symbol": series.symbol,
         "inBits": series.in_bits,
+        "unit": series.unit,
         "ceiling": track.ceiling(series),
         "curves": [_curve(track.curve(layer, series)) if layer in having else None for layer in layers],
     }

@@ -37,7 +37,7 @@ function reading(series, curve, k) {
   if (value === null) return "";
   const number = (x) => (series.inBits ? x.toFixed(3) : x.toPrecision(4));
   const reach = curve.reach?.[k] == null ? "" : ` ± ${number(curve.reach[k])}`;
-  const ending = (series.inBits ? " bits" : "") + (curve.saturated[k] ? " (saturated)" : "");
+  const ending = (series.unit ? ` ${plain(series.unit)}` : "") + (curve.saturated[k] ? " (saturated)" : "");
   return `<br>${plain(series.symbol)} = ${number(value)}${reach}${ending}`;
 }
 

@@ -1,0 +1,47 @@
+"""A layer's singular values, from the smaller of XᵀX and XXᵀ."""
+
+import numpy as np
+from scipy.linalg import eigvalsh
+
+from lightning_mi.geometry.distances import Distances
+from lightning_mi.geometry.products import gram, working_type
+
+# On trained layers, float32 moves the small eigenvalues by about this share of the largest.
+_USUAL_ERROR = 4e-9
+_TOLERANCE = 0.001
+
+
+def singular_shares(distances: Distances, weights: np.ndarray) -> np.ndarray:
+    """The uncentred rows' singular values over their sum, leaving out those that are 0 but for rounding.
+
+    Squaring loses the smallest ones. So float32 is kept only where its errors cannot move the sum by 0.1%.
+    """
+    if not distances.points.any():
+        return np.zeros(0)
+    for dtype in working_type(distances.points.shape, distances.device), np.float64:
+        squares = eigvalsh(_gram(distances, weights, dtype).T, driver="evd", overwrite_a=True).astype(np.float64)
+        error = max(-squares[0], squares[-1] * (_USUAL_ERROR if dtype == np.float32 else 1e-15))
+        values, above = np.sqrt(squares[squares > error]), np.sqrt(np.maximum(squares + error, 0))
+        if dtype == np.float64 or above.sum() < (1 + _TOLERANCE) * values.sum():
+            break
+    return values / values.sum()
+
+
+def _gram(distances: Distances, weights: np.ndarray, dtype: type) -> np.ndarray:
+    points = distances.points
+    highest, lowest = points.max(0), points.min(0)
+    factors = np.sqrt(weights) / float(max(highest.max(), -lowest.min()))
+    if dtype == distances.dtype == np.float32 and len(points) < points.shape[1]:
+        # The distances already hold the products between the points.
+        matrix = np.empty((len(points), len(points)), dtype)
+        for rows, strip in distances.products():
+            matrix[rows] = strip * factors[rows, None] * factors
+        return matrix
+    # A dead unit adds a singular value of exactly 0, which would look like a rounding error.
+    alive = np.flatnonzero((highest > 0) | (lowest < 0))
+
+    def blocks(rows: slice, units: slice) -> np.ndarray:
+        block = points[rows, units] if len(alive) == len(highest) else points[rows].take(alive[units], axis=1)
+        return np.multiply(block, factors[rows, None], out=np.empty(block.shape, dtype), casting="same_kind")
+
+    return gram(blocks, (len(points), len(alive)), distances.device)
