@@ -29,7 +29,7 @@ class Linear:
         self._whitening, self._points, self._labels = geometry.whitening, geometry.inverse, labels
         self._sizes = np.bincount(labels).astype(np.float64)
         table = census(self._points, labels, (len(geometry.points), len(self._sizes)))
-        means = self._whitening.sums(table.T.tocsc()) / self._sizes[:, None]
+        means = self._whitening.sums(table.T) / self._sizes[:, None]
         self._solved = np.stack([self._whitening.solve(means, ridge) for ridge in self._whitening.ridges])
         self._between = self._solved @ means.T
         self._class_leverages = self._whitening.leverages @ table / self._sizes
@@ -63,8 +63,9 @@ class Linear:
         count, roots, best = len(self._labels), np.sqrt(self._sizes), []
         matrices = roots[:, None] * self._between * roots - self._class_leverages[:, None] * np.eye(len(roots))
         gradings = np.linalg.eigh(matrices)[1][..., : -_GRADES - 1 : -1].transpose(0, 2, 1)
-        fits = self._whitening.products((gradings * roots) @ self._solved, self._points)
-        totals = self._whitening.products(self._sizes @ self._solved, self._points)
+        masses = np.hstack([gradings * roots, np.tile(self._sizes, (self.variants, 1, 1))])
+        products = self._whitening.products(masses @ self._solved, self._points)
+        fits, totals = products[:, :-1], products[:, -1]
         # The gradings sum to 0, so any weight that all the other rows share would hand a row its own label.
         selves = (count * self._whitening.leverages[:, self._points] - totals) / (count - 1)
         for grading, fit, leverages in zip(gradings, fits, selves, strict=True):

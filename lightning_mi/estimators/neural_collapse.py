@@ -11,6 +11,7 @@ from lightning_mi.estimators.vote import census
 from lightning_mi.geometry.products import spans
 
 _LEAST_PER_CLASS = 5
+_MOST_CHANCE = 0.2
 # Class means that differ by less than this share of the layer's spread differ by rounding.
 _ROUNDING = 1e-6
 
@@ -21,7 +22,8 @@ class NeuralCollapseEstimator(Estimator):
 
     Σ_W is the rows' covariance about their class means, and Σ_B that of the class means about the mean of all rows,
     with every class counted once. The value is saturated with under five rows a class, where each mean follows its
-    own rows, and if the class means coincide. Without labels there is no value.
+    own rows. So it is if along some direction sampling explains a fifth of the means' variance, since the value
+    divides by that variance. Without labels there is no value.
 
     Args:
         name: "neural_collapse" if None.
@@ -50,11 +52,11 @@ class NeuralCollapseEstimator(Estimator):
         typical = np.sqrt(np.median(geometry.distances.norms) / geometry.distances.factor)
         spanned = np.flatnonzero(spreads > _ROUNDING * max(spreads[0], typical))[: len(sizes) - 1]
         # Σ_B⁺ = K · scaling · scalingᵀ, and K cancels.
-        scaling, total = directions[spanned].T / spreads[spanned], 0.0
+        scaling, within = directions[spanned].T / spreads[spanned], np.zeros(len(spanned))
         centres = means @ scaling
         for part in parts:
             cells = table[part].tocoo()
             residuals = ((points[part] - origin) @ scaling)[cells.row] - centres[cells.col]
-            total += cells.data @ np.square(residuals).sum(1)
-        saturated = len(layer) < _LEAST_PER_CLASS * len(sizes) or len(spanned) == 0
-        return {"nc1": total / len(layer), "saturated": float(saturated)}
+            within += cells.data @ np.square(residuals) / len(layer)
+        unsure = len(spanned) == 0 or within.max() * (1 / sizes).sum() > _MOST_CHANCE
+        return {"nc1": within.sum(), "saturated": float(unsure or len(layer) < _LEAST_PER_CLASS * len(sizes))}

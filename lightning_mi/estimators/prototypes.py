@@ -47,4 +47,4 @@ class Prototypes:
         yield from _SHARPNESS * cosines
 
     def _sums(self, rows: np.ndarray) -> np.ndarray:
-        return self._whitening.sums(census(self._points[rows], self._labels[rows], self._shape).T.tocsc())
+        return self._whitening.sums(census(self._points[rows], self._labels[rows], self._shape).T)

@@ -9,24 +9,29 @@ from lightning_mi.estimators.layer import Layer
 from lightning_mi.history import Value
 
 Values = Mapping[tuple[str, str], Value]
+_KEPT_SHARE = 0.8
+_UNSEEN_ROWS = 3
 
 
 def intervals(layer: Layer, values: Values, estimate: Callable[[Layer], Values], count: int) -> Values:
     """`{quantity}_low` and `{quantity}_high`: a 95% interval for another probe of the same size.
 
-    Halves drawn without replacement vary about their mean as much as whole probes vary about theirs
-    (1/m − 1/n = 1/n at m = n/2). Only that spread is used, since many quantities shift with n. A
-    bootstrap would not do, because its duplicates read as clusters.
+    Subsamples of m rows, drawn without replacement, vary about their mean (n − m) / m times as much as whole probes
+    vary about theirs. Only that spread is used, since many quantities shift with n. They keep four fifths of the rows,
+    because sparser ones understate how much cluster counts vary. A bootstrap would not do, because its duplicates
+    read as clusters.
     """
     if len(layer) < 4:
-        raise ValueError(f"Error bars need at least 4 samples, not {len(layer)}. StepEnded subsamples= out.")
-    generator, order = np.random.default_rng(0), layer.canonical_order()
-    halves = [estimate(layer.subset(generator.permutation(order)[: len(layer) // 2])) for _ in range(count)]
+        raise ValueError(f"Error bars need at least 4 samples, not {len(layer)}. Leave subsamples= out.")
+    generator, order, kept = np.random.default_rng(0), layer.canonical_order(), int(_KEPT_SHARE * len(layer))
+    parts = [estimate(layer.subset(generator.permutation(order)[:kept])) for _ in range(count)]
     bounds = {}
     for (name, quantity), (value, saturated) in values.items():
-        seen = [half[name, quantity].value for half in halves if (name, quantity) in half]
+        seen = [part[name, quantity].value for part in parts if (name, quantity) in part]
         if len(seen) > 1:
-            reach = float(stdtrit(len(seen) - 1, 0.975) * np.std(seen, ddof=1))
+            deviation = np.std(seen, ddof=1) * np.sqrt(kept / (len(layer) - kept))
+            # A value that no subsample moved, as the decoder's on noise, may still hang on rows that were not drawn.
+            reach = float(stdtrit(len(seen) - 1, 0.975) * deviation if np.ptp(seen) else _UNSEEN_ROWS / len(layer))
             bounds[name, f"{quantity}_low"] = Value(value - reach, saturated)
             bounds[name, f"{quantity}_high"] = Value(value + reach, saturated)
     return bounds
@@ -41,5 +46,5 @@ def shuffled_baselines(layer: Layer, values: Values, estimate: Callable[[Layer],
     return {
         (key[0], "i_ty_shuffled"): Value(float(np.mean([s[key].value for s in shuffles])), value.saturated)
         for key, value in values.items()
-        if key[1] == "i_ty" and all(key in shuffle for shuffle in shuffles)
+        if key[1] == "i_ty"
     }

@@ -13,6 +13,7 @@ from lightning_mi.geometry.distances import Distances
 _LIST_CELLS = 1 << 22
 _FEW_ROWS = 64
 _RANKED = 64
+_SHORT_RUN = 4
 _INFINITY_BITS = 0x7F800000
 
 
@@ -167,7 +168,7 @@ def _settle(
     factor: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Put exact keys in every run of entries whose error bounds overlap. A list's last run may go on
-    beyond the list, so it is not proven."""
+    beyond the list, so it is proven only up to the least that a point beyond the list can have."""
     proven, horizon = np.zeros(len(rows), np.int64), np.empty(len(rows))
     for i in range(len(rows)):
         key, index, margin, start = keys[i], indices[i], slack[rows[i]], 0
@@ -178,7 +179,13 @@ def _settle(
                 if stop - start > 1:
                     _order_exactly(points, rows[i], index[start:stop], key[start:stop], factor)
                 start = stop
-        proven[i], horizon[i] = start, max(key[start] * (1 - relative) - margin, 0.0) / factor
+        beyond = key[start] * (1 - relative) - margin
+        if len(key) - start > _SHORT_RUN and key[start] < np.inf:
+            beyond = key[-1] * (1 - relative) - margin
+            _order_exactly(points, rows[i], index[start:], key[start:], factor)
+            while start < len(key) - 1 and key[start] < beyond:
+                start += 1
+        proven[i], horizon[i] = start, max(beyond, 0.0) / factor
     return proven, horizon
 
 

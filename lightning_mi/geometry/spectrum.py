@@ -30,7 +30,7 @@ def singular_shares(distances: Distances, weights: np.ndarray) -> np.ndarray:
 def _gram(distances: Distances, weights: np.ndarray, dtype: type) -> np.ndarray:
     points = distances.points
     highest, lowest = points.max(0), points.min(0)
-    factors = np.sqrt(weights) / float(max(highest.max(), -lowest.min()))
+    factors = np.sqrt(weights) / max(float(highest.max()), -float(lowest.min()), 1e-30 if points.itemsize == 4 else 0)
     if dtype == distances.dtype == np.float32 and len(points) < points.shape[1]:
         # The distances already hold the products between the points.
         matrix = np.empty((len(points), len(points)), dtype)
@@ -42,6 +42,6 @@ def _gram(distances: Distances, weights: np.ndarray, dtype: type) -> np.ndarray:
 
     def blocks(rows: slice, units: slice) -> np.ndarray:
         block = points[rows, units] if len(alive) == len(highest) else points[rows].take(alive[units], axis=1)
-        return np.multiply(block, factors[rows, None], out=np.empty(block.shape, dtype), casting="same_kind")
+        return np.multiply(block, factors[rows, None].astype(np.result_type(dtype, block))).astype(dtype, copy=False)
 
     return gram(blocks, (len(points), len(alive)), distances.device)

@@ -1,7 +1,8 @@
 """A layer's scatter matrix, factored once so that it can be inverted with any ridge. No label enters."""
 
 import numpy as np
-from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded
+from scipy import sparse
+from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded, solve_triangular
 
 from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
@@ -13,6 +14,10 @@ _RIDGES = np.geomspace(1e-9, 10, 21)
 _MOST_FREEDOM = 0.75
 _LEAST_STEP = 0.15
 _ROWS_A_FREEDOM = 100
+_JOINED = 128
+
+# Pairs (V, W), each standing for the matrix I − VᵀW on the last units.
+Reflections = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Whitening:
@@ -30,29 +35,31 @@ class Whitening:
 
     def __init__(self, distances: Distances, weights: np.ndarray) -> None:
         shape, roots = distances.points.shape, np.sqrt(weights)[:, None]
-        blocks = _standardised(distances, weights)
+        dtype = working_type(shape, distances.device)
+        blocks = _standardised(distances, weights, dtype)
         diagonal, beside, reflections = _tridiagonal(gram(blocks, shape, distances.device))
         lowest, highest = (
             eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(end, end))[0]
             for end in (0, min(shape) - 1)
         )
         # An eigenvalue below 0 shows how large the rounding errors are.
-        rounding = max(float(np.finfo(reflections[0].dtype).eps) * highest, -lowest)
+        rounding = max(float(np.finfo(dtype).eps) * highest, -lowest)
         least = max(4 * rounding, _RIDGES[0] * weights.sum())
-        self.coordinates = np.empty((shape[0], min(shape)), reflections[0].dtype)
+        self.coordinates = np.empty((shape[0], min(shape)), dtype)
         if shape[0] >= shape[1]:
             for rows in spans(*shape):
-                self.coordinates[rows] = _turned(blocks(rows, slice(None)), *reflections)
+                self.coordinates[rows] = _turned(blocks(rows, slice(None)), reflections)
         else:
             # XXᵀ = Q·LLᵀ·Qᵀ with a bidiagonal L. So the rows of QL have the points' products, and the scatter LᵀL.
             main, below = cholesky_banded([diagonal + least, [*beside, 0]], lower=True)
             for rows in spans(shape[0], shape[0]):
                 height = len(self.coordinates[rows])
-                turn = _turned(np.eye(height, shape[0], rows.start, self.coordinates.dtype), *reflections)
-                self.coordinates[rows] = turn * main.astype(turn.dtype)
-                self.coordinates[rows, :-1] += turn[:, 1:] * below[:-1].astype(turn.dtype)
+                turn = _turned(np.eye(height, shape[0], rows.start, dtype), reflections)
+                self.coordinates[rows] = turn * main.astype(dtype)
+                self.coordinates[rows, :-1] += turn[:, 1:] * below[:-1].astype(dtype)
             diagonal, beside = main**2 + below**2, below[:-1] * main[1:]
-        self.coordinates /= roots.astype(self.coordinates.dtype)
+        if weights.max() > 1:
+            self.coordinates /= roots.astype(dtype)
         self._bands = np.array([[0, *beside], diagonal, [*beside, 0]])
 
         ridges = np.array([least, *(ridge for ridge in _RIDGES * weights.sum() if ridge > 2 * least)])
@@ -64,19 +71,19 @@ class Whitening:
         """Each row of (k, r) `vectors` times (S + ridge)⁻¹."""
         return solve_banded((1, 1), self._bands + np.array([[0], [ridge], [0]]), vectors.T).T
 
-    def sums(self, masses: np.ndarray) -> np.ndarray:
-        """(k, r): the sums of the points, weighted by each row of (k, m) `masses`, which may be sparse."""
-        parts = spans(*self.coordinates.shape)
-        return np.sum([masses[:, part] @ self.coordinates[part].astype(np.float64) for part in parts], axis=0)
+    def sums(self, masses: sparse.sparray) -> np.ndarray:
+        """(k, r): the sums of the points, weighted by each row of (k, m) `masses`."""
+        masses, parts = masses.tocsc().astype(self.coordinates.dtype), spans(*self.coordinates.shape)
+        return sum((masses[:, part] @ self.coordinates[part] for part in parts), np.zeros(1))
 
     def products(self, vectors: np.ndarray, points: np.ndarray) -> np.ndarray:
         """(…, len(points)): the plain products of (…, r) `vectors` with some of the points."""
-        flat, parts = vectors.reshape(-1, vectors.shape[-1]), spans(len(points), vectors.shape[-1])
-        found = np.hstack([flat @ self.coordinates[points[part]].astype(np.float64).T for part in parts])
-        return found.reshape(*vectors.shape[:-1], -1)
+        flat = vectors.reshape(-1, vectors.shape[-1]).astype(self.coordinates.dtype)
+        found = [flat @ self.coordinates[points[part]].T for part in spans(len(points), vectors.shape[-1])]
+        return np.hstack(found, dtype=np.float64).reshape(*vectors.shape[:-1], -1)
 
 
-def _standardised(distances: Distances, weights: np.ndarray) -> Blocks:
+def _standardised(distances: Distances, weights: np.ndarray, dtype: type) -> Blocks:
     """The points with outliers drawn in and each unit centred and scaled, times the roots of their weights.
 
     A unit is divided by √(Σx⁴ / Σx²). Like the standard deviation, that makes a quiet unit as loud as any other.
@@ -85,8 +92,7 @@ def _standardised(distances: Distances, weights: np.ndarray) -> Blocks:
     centred, radii = distances.centred.cpu().numpy(), np.sqrt(distances.norms)
     shrink = 1 / np.maximum(radii, far_limit(radii))
     means, scales = _moments(centred, shrink, weights)
-    dtype, roots = working_type(centred.shape, distances.device), np.sqrt(weights)
-    shrink, means, scales, roots = (part.astype(dtype) for part in (shrink, means, scales, roots))
+    shrink, means, scales, roots = (part.astype(dtype) for part in (shrink, means, scales, np.sqrt(weights)))
 
     def blocks(rows: slice, units: slice) -> np.ndarray:
         block = np.multiply(centred[rows, units], shrink[rows, None], dtype=dtype)
@@ -117,19 +123,29 @@ def _moments(points: np.ndarray, shrink: np.ndarray, weights: np.ndarray) -> tup
     return means, squares
 
 
-def _tridiagonal(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """The diagonal of QᵀMQ, the band beside it, and Q as LAPACK's reflections. The matrix is used up."""
+def _tridiagonal(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Reflections]:
+    """The diagonal of QᵀMQ, the band beside it, and Q. The matrix is used up.
+
+    LAPACK gives Q as single reflections. Joined into large blocks, they apply twice as fast as by its own routine.
+    """
     reduce = get_lapack_funcs("sytrd", [matrix])
     packed, diagonal, beside, factors, _ = reduce(matrix.T, lower=1, lwork=64 * len(matrix), overwrite_a=1)
-    return diagonal.astype(np.float64), beside.astype(np.float64), (np.asfortranarray(packed[1:, :-1]), factors)
+    reflections = []
+    for start in range(0, len(factors), _JOINED):
+        some = factors[start : start + _JOINED]
+        vectors = np.triu(packed[start + 1 :, start : start + len(some)].T, 1)
+        np.fill_diagonal(vectors, 1)
+        # H₁H₂… = I − VᵀTV, where T⁻¹ = triu(VVᵀ, 1) + diag(1 / factors). A factor may be 0.
+        joined = solve_triangular(some[:, None] * (vectors @ vectors.T), np.diag(some), unit_diagonal=True)
+        reflections.append((vectors, joined @ vectors))
+    return diagonal.astype(np.float64), beside.astype(np.float64), reflections
 
 
-def _turned(block: np.ndarray, vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """block · Q, in place. The reflections leave the first column alone."""
-    if len(factors):
-        reflect = get_lapack_funcs("ormqr", [vectors])
-        rest = np.ascontiguousarray(block[:, 1:]).T
-        block[:, 1:] = reflect("L", "T", vectors, factors, rest, 64 * (len(block) + 65), overwrite_c=1)[0].T
+def _turned(block: np.ndarray, reflections: Reflections) -> np.ndarray:
+    """block · Q, in place."""
+    for vectors, joined in reflections:
+        rest = block[:, -vectors.shape[1] :]
+        rest -= rest @ vectors.T @ joined
     return block
 
 
