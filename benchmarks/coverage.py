@@ -37,13 +37,13 @@ def sources() -> dict[str, Source]:
     return found
 
 
-def coverage(source: Source, count: int, probes: int, halves: int, seed: int = 0, *, run: bool = True) -> pd.Series:
+def coverage(source: Source, count: int, probes: int, subsamples: int, seed: int = 0, *, run: bool = True) -> pd.Series:
     """By series, the share of the unmarked values whose interval holds the mean of all probes' values.
 
     In a `run`, DBSCAN's radius comes from an earlier probe. Otherwise each probe sets its own, as `measure` does.
     """
     extra = [mi.IntrinsicDimensionEstimator(), mi.NeuralCollapseEstimator(), mi.DBSCANLocalEstimator()]
-    suite, rng = Suite([*mi.default_estimators(), *extra], halves), np.random.default_rng(seed)
+    suite, rng = Suite([*mi.default_estimators(), *extra], subsamples), np.random.default_rng(seed)
     learnt = suite.read(mi.Layer(*source(count, rng)), {}).calibrations if run else {}
     readings = [suite.read(mi.Layer(*source(count, rng)), learnt, for_history=False).values for _ in range(probes)]
     shares = {}

@@ -84,7 +84,7 @@ def main() -> None:
     ours = seconds(partial(measure, t, y), 3)
     products = {"torch": lambda: x @ x.T, "NumPy": lambda: t @ transposed, "NumPy, one half": lambda: t @ t.T}
     for name, product in products.items():
-        print(f"All five defaults on the wide layer, {ours:.3f} s: {ours / seconds(product, 3):.2f}× X·Xᵀ in {name}")
+        print(f"All the defaults on the wide layer, {ours:.3f} s: {ours / seconds(product, 3):.2f}× X·Xᵀ in {name}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     Args:
         layers: Globs over `named_modules()`, or a predicate on (name, module). None picks and prints them.
-        estimators: None for the five defaults.
+        estimators: None for the defaults.
         data: "val", "train", a Dataset, a DataLoader, (inputs, labels), or {split name: any of these}.
             None is the first validation loader if there is one, and else the training loader.
         num_samples: The probe's size. Values depend on it, so compare runs at one size.
@@ -42,7 +42,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         forward: `forward(module, batch)` runs the model. None replays `validation_step` or `training_step`.
         snapshots: Keep the pooled activations on disk, for `lightning-mi analyze`.
         store_probe: Keep a stream's sampled batches on disk, so that a resumed run has the same probe.
-        subsamples: If not 0, add a 95% interval to each quantity from this many random halves of the probe.
+        subsamples: If not 0, add a 95% interval to each quantity from this many subsamples of the probe.
         shuffles: If not 0, add `i_ty_shuffled`, the mean I(T;Y) over this many shuffles of the labels.
         gradients: Add each weight layer's norm and its gradient's signal-to-noise ratio.
         seed: Chooses the probe.

@@ -135,7 +135,7 @@ def _add_analysis_options(parser: argparse.ArgumentParser) -> None:
     for flag, kind, metavar, meaning in lists:
         parser.add_argument(flag, nargs="+", action="extend", type=kind, metavar=metavar, help=meaning)
     parser.add_argument("--range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="what --bins cuts")
-    parser.add_argument("--subsamples", type=int, metavar="N", help="add error bars, from N halves")
+    parser.add_argument("--subsamples", type=int, metavar="N", help="add error bars, from N subsamples")
     parser.add_argument("--shuffles", type=int, metavar="N", help="add a baseline, from N label shuffles")
     arrays = parser.add_argument_group("array files")
     labels = arrays.add_mutually_exclusive_group()

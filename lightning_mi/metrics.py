@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_mi import discrete
-from lightning_mi.estimators import Estimator, measure
+from lightning_mi.estimators import DriftEstimator, Estimator, measure
 from lightning_mi.estimators.catalogue import resolve
 
 __all__ = [
@@ -134,7 +134,7 @@ class ConditionalMutualInformation(_DiscreteMetric):
 
 
 class EstimatorMetric(_SampleMetric):
-    """One quantity of an estimator, as `measure` gives it. A saturated value comes with a warning.
+    """One quantity of an estimator, as `measure` gives it and in its own unit. A saturated value comes with a warning.
 
     A radius rule is applied anew at each `compute`, so give DBSCAN a number to compare epochs.
 
@@ -148,6 +148,8 @@ class EstimatorMetric(_SampleMetric):
     def __init__(self, estimator: Estimator, quantity: str = "i_xt", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         (self.estimator,), self.quantity = resolve(estimator), quantity
+        if isinstance(estimator, DriftEstimator):
+            raise ValueError("A metric forgets its samples, so it has no drift. Use measure(t, reference=earlier).")
 
     def update(self, x: Tensor, y: Tensor | None = None) -> None:
         """Add a batch of (samples, d) activations, and their labels if the quantity needs them."""

@@ -10,18 +10,26 @@ import numpy as np
 import torch
 
 from lightning_mi.discrete.counting import code_entropy
+from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.suite import Calibrations, Suite
 from lightning_mi.history import History, LayerReading, Problem, SplitFacts
 from lightning_mi.observation import Moment, Observation
 
+# By split and layer, what drift compares with. `read` adds to it, and it lives in memory only.
+References = dict[tuple[str, str], Reference]
+
 
 @dataclass
 class SplitReading:
-    """One measurement of one split: its name in the History, its facts, and the readings by layer."""
+    """One measurement of one split: its name in the History, its facts, and the readings by layer.
+
+    `remarks` is what the estimators have to say about its labels.
+    """
 
     name: str
     facts: SplitFacts
     layers: dict[str, LayerReading] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
 
 
 def facts_of(observation: Observation) -> SplitFacts:
@@ -46,6 +54,7 @@ def read(
     observation: Observation,
     suite: Suite,
     learnt: Callable[[str, str], Calibrations],
+    references: References,
     *,
     only: Container[str] | None = None,
     device: torch.device | None = None,
@@ -56,6 +65,7 @@ def read(
         observation: The activations and labels.
         suite: The estimators.
         learnt: `learnt(split, layer)` is what the estimators have learnt from a layer so far, such as a radius.
+        references: The same dictionary at every measurement of a run.
         only: The layers to read; all by default.
         device: A GPU for the heavy work.
     """
@@ -63,7 +73,8 @@ def read(
     for name, t in observation.layers.items():
         if only is None or name in only:
             second_pass, calibrations = observation.second_passes.get(name), learnt(observation.split, name)
-            readings[name] = suite.read_or_explain(t, observation.labels, second_pass, calibrations, device)
+            reference = references.setdefault((observation.split, name), Reference())
+            readings[name] = suite.read_or_explain(t, observation.labels, second_pass, calibrations, device, reference)
     return readings
 
 

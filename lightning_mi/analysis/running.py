@@ -19,7 +19,7 @@ from lightning_mi.history import History, LayerReading, SplitFacts
 from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.history.selecting import Names, select
 from lightning_mi.observation import Moment
-from lightning_mi.recording import SplitReading, facts_of, read, record
+from lightning_mi.recording import References, SplitReading, facts_of, read, record
 from lightning_mi.snapshots import FOLDER_NAME as SNAPSHOTS
 from lightning_mi.snapshots import snapshots_of
 
@@ -50,7 +50,7 @@ def analyze(
     Args:
         source: A run with snapshots; or .npz, .npy or .safetensors files, or a folder of them.
         output: A folder to save the History in, which must not hold one yet.
-        estimators: Instances or names. By default the run's own, or else the five defaults.
+        estimators: Instances or names. By default the run's own, or else the defaults.
         eps: Radii, or "percentile". Each gives a DBSCAN estimator, in place of those in `estimators`.
         eps_factor: Likewise, multiples of the default radius.
         width: Bin widths. Each gives a binning estimator, in place of those in `estimators`.
@@ -62,7 +62,7 @@ def analyze(
         layers: Names or globs; all by default.
         splits: Names or globs; all by default.
         first_axis: For array files: "samples", or "epochs" if each array stacks its epochs.
-        subsamples: Halves for error bars; by default as in the run.
+        subsamples: Subsamples for error bars; by default as in the run.
         shuffles: Shuffles of the labels for a baseline; by default as in the run.
         progress: Whether to show a progress bar.
     """
@@ -115,11 +115,13 @@ class _Reader:
         # Radii come from the run's first measurement, so without its snapshot they cannot be found again.
         self._calibrated = live if live and live.starts_before(first_step) else None
         self._problems: dict[tuple[str, str | None], str] = {}
+        self._references: References = {}
 
     def read(self, part: Stored) -> SplitReading:
         observation, live = part.load(), self._live
         observation.layers = {name: observation.layers[name] for name in part.layers}
-        reading = SplitReading(part.split, facts_of(observation), read(observation, self._suite, self._learnt))
+        layers = read(observation, self._suite, self._learnt, self._references)
+        reading = SplitReading(part.split, facts_of(observation), layers)
         for name, layer in reading.layers.items():
             for problem in layer.problems:
                 sentence = f"{name} at epoch {part.moment.epoch:g}: {problem.text}"

@@ -51,12 +51,12 @@ class BinningEstimator(Estimator):
         if bins is None and range is None and not adaptive:
             width = positive("width", _WIDTH if width is None else width)
         elif width is not None:
-            raise ValueError("width= fixes the bins by itself. StepEnded it out to use bins=, range= or adaptive=.")
+            raise ValueError("width= fixes the bins by itself. Leave it out to use bins=, range= or adaptive=.")
         else:
             bins = whole("bins", _BINS if bins is None else bins, 1)
         if range is not None:
             if adaptive:
-                raise ValueError("Adaptive bins follow the layer's own values. StepEnded range= out.")
+                raise ValueError("Adaptive bins follow the layer's own values. Leave range= out.")
             if np.shape(range) != (2,) or not -math.inf < range[0] < range[1] < math.inf:
                 raise ValueError(f"range must be (low, high), finite and with low < high, not {range!r}.")
             range = float(range[0]), float(range[1])

@@ -26,7 +26,7 @@ def measure(
         estimators: One or several; None for the defaults.
         second_pass: For a random layer, its activations from another pass of the same inputs.
         reference: For `DriftEstimator`, an earlier state of the layer on the same inputs. Its width may differ.
-        subsamples: If not 0, add a 95% interval `{quantity}_low`, `{quantity}_high` from this many halves.
+        subsamples: If not 0, add a 95% interval `{quantity}_low`, `{quantity}_high` from this many subsamples.
         shuffles: If not 0, add `i_ty_shuffled`, the mean over this many shuffles of the labels.
 
     Returns:

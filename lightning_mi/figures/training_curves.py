@@ -45,7 +45,7 @@ def curves(
     else:
         names = [series] if isinstance(series, str) else list(series)
         if "loss" in names and not has_loss:
-            raise ValueError("This history has no loss. StepEnded 'loss' out of series.")
+            raise ValueError("This history has no loss. Leave 'loss' out of series.")
         chosen = [None if name == "loss" else named(name, present, [*ABOUT_INPUT, "i_ty"]) for name in names]
     if not chosen:
         raise ValueError("There is nothing to draw: the history has no values, or series is empty.")

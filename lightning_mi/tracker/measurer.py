@@ -137,9 +137,10 @@ class Measurer:
             if share is None:
                 facts = recording.facts_of(observation)._replace(widths=observer.widths)
                 share = SplitReading(recording.name_in(history, observation.split, facts), facts)
+                share.remarks = self._settings.suite.remarks(observation.labels)
             observation.split, own = share.name, list(observer.widths)[ranks.rank :: ranks.count]
             share.layers |= recording.read(
-                observation, self._settings.suite, history.calibrations, only=own, device=device
+                observation, self._settings.suite, history.calibrations, self._state.references, only=own, device=device
             )
             kept += [observation] if self._settings.snapshots else []
             # The next part's pass needs its memory.

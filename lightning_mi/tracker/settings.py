@@ -8,6 +8,7 @@ from typing import Any
 from lightning_mi.activations.pooling import Pool, check_pool
 from lightning_mi.activations.tracing.labelling import Labels
 from lightning_mi.activations.tracing.selection import Layers
+from lightning_mi.estimators import catalogue
 from lightning_mi.estimators.arguments import whole
 from lightning_mi.estimators.layer import MAX_SAMPLES
 from lightning_mi.estimators.suite import Suite
@@ -93,7 +94,7 @@ class Settings:
         earlier = {estimator["name"]: estimator for estimator in stored["estimators"]}
         for estimator in now["estimators"]:
             before = earlier.setdefault(estimator["name"], estimator)
-            if {**before, "class": None} != {**estimator, "class": None}:
+            if {**catalogue.updated(before), "class": None} != {**estimator, "class": None}:
                 raise ValueError(
                     f"The run that is being continued measured {before}, and now it is {estimator}. Give the new "
                     "one another name=, or the callback another prefix= to begin a new history."

@@ -10,6 +10,7 @@ import torch
 from lightning_mi.history import History
 from lightning_mi.history.loading import check_version
 from lightning_mi.history.saving import FORMAT_VERSION
+from lightning_mi.recording import References
 
 
 @dataclass
@@ -24,6 +25,7 @@ class RunState:
         epoch_batches: The length of the last whole epoch.
         loss_sum: The training losses since the last measurement, and `loss_count` how many they are.
         unmeasured_files: How many measurements of a format 1 run lie in its folder as weights.
+        references: What drift compares each layer with. They are activations, so no checkpoint holds them.
     """
 
     history: History
@@ -34,6 +36,7 @@ class RunState:
     loss_sum: Any = 0.0
     loss_count: int = 0
     unmeasured_files: int = 0
+    references: References = field(default_factory=dict)
 
     def add_loss(self, loss: Any, factor: float = 1) -> None:
         """Count a step's loss. It stays a tensor, since reading it would stall a GPU at every batch."""

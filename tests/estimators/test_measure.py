@@ -170,7 +170,7 @@ def test_continuous_targets_become_deciles():
         (lambda: DBSCANEstimator(-1.0), "above 0"),
         (lambda: DBSCANEstimator("auto"), "'percentile'"),
         (lambda: DBSCANEstimator(eps_factor=np.nan), "eps_factor"),
-        (lambda: BinningEstimator(0.1, bins=3), "StepEnded it out"),
+        (lambda: BinningEstimator(0.1, bins=3), "Leave it out"),
         (lambda: BinningEstimator(range=(1, 1)), "low < high"),
         (lambda: BinningEstimator(bins=0), "bins"),
         (lambda: KernelEstimator(0), "sigma"),
