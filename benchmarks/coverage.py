@@ -37,13 +37,14 @@ def sources() -> dict[str, Source]:
     return found
 
 
-def coverage(source: Source, count: int, probes: int, subsamples: int, seed: int = 0, *, run: bool = True) -> pd.Series:
+def coverage(
+    source: Source, count: int, probes: int, estimators: list[mi.Estimator], seed: int = 0, *, run: bool = True
+) -> pd.Series:
     """By series, the share of the unmarked values whose interval holds the mean of all probes' values.
 
     In a `run`, DBSCAN's radius comes from an earlier probe. Otherwise each probe sets its own, as `measure` does.
     """
-    extra = [mi.IntrinsicDimensionEstimator(), mi.NeuralCollapseEstimator(), mi.DBSCANLocalEstimator()]
-    suite, rng = Suite([*mi.default_estimators(), *extra], subsamples), np.random.default_rng(seed)
+    suite, rng = Suite(estimators, 10), np.random.default_rng(seed)
     learnt = suite.read(mi.Layer(*source(count, rng)), {}).calibrations if run else {}
     readings = [suite.read(mi.Layer(*source(count, rng)), learnt, for_history=False).values for _ in range(probes)]
     shares = {}
@@ -62,14 +63,16 @@ def main() -> None:
     """Print the coverage of each series on each source."""
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rows", type=int, default=512)
-    options.add_argument("--probes", type=int, default=200)
+    options.add_argument("--probes", type=int, default=100)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--own-radius", action="store_true", help="let each probe set DBSCAN's radius")
     given = options.parse_args()
     use_one_thread()
+    extra = [mi.IntrinsicDimensionEstimator(), mi.NeuralCollapseEstimator(), mi.DBSCANLocalEstimator()]
+    estimators = [*mi.default_estimators(), *extra]
     table = pd.DataFrame(
         {
-            name: coverage(source, given.rows, given.probes, 10, given.seed, run=not given.own_radius)
+            name: coverage(source, given.rows, given.probes, estimators, given.seed, run=not given.own_radius)
             for name, source in tqdm(sources().items(), disable=None)
         }
     )

@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.feature_selection import mutual_info_classif
 
-from benchmarks import scoreboard, speed
+from benchmarks import peers, scoreboard, speed
 from benchmarks.tasks import TASKS
 from lightning_mi import DecoderEstimator, measure
 
@@ -34,3 +35,11 @@ def test_the_peers_compute_what_we_do(digits):
     np.testing.assert_allclose(speed.our_proxies(t, [0.1, 0.2]), speed.peer_proxies(t, [0.1, 0.2]), atol=1e-6)
     ours = measure(t, y)["binning"]
     assert speed.peer_binning(t, y) == pytest.approx((ours["i_xt"], ours["i_ty"], ours["i_ty_chance"]), abs=0.05)
+
+
+def test_the_peers_find_a_known_answer_and_ksg_is_scikit_learns():
+    task = TASKS["2 Gaussians"]
+    t, y = task.sample(1500, np.random.default_rng(0))
+    assert scoreboard.with_peers(t, y) == pytest.approx(dict.fromkeys(["decoder", *peers.PEERS], task.i_ty), abs=0.06)
+    expected = mutual_info_classif(t[:, :1], y, random_state=0)[0] / np.log(2)
+    assert peers.ksg(t[:, :1], y) == pytest.approx(expected, abs=1e-3)

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from scipy.stats import entropy, multivariate_normal
 
-from lightning_mi import DecoderEstimator, measure
-from lightning_mi.estimators.discriminant import SHARPNESS, linear_chances, quadratic_chances
-from lightning_mi.estimators.vote import NEIGHBOUR_COUNTS, vote_shares
+from benchmarks.peers import logistic
+from lightning_mi import DecoderEstimator, Tracker, measure
+from lightning_mi.estimators.discriminant import Linear, Quadratic
+from lightning_mi.estimators.vote import NEIGHBOUR_COUNTS, Vote
 from lightning_mi.geometry import Geometry
 from tests.support.clouds import CLOUDS
 
@@ -17,44 +19,66 @@ def decode(t, y):
 
 @pytest.mark.parametrize("name", ["blobs", "duplicates", "lattice", "dead relu", "saturated tanh"])
 @pytest.mark.parametrize("shape", [(30, 2), (300, 3), (300, 80)])
-def test_the_vote_equals_its_slow_twin(name, shape):
+@pytest.mark.parametrize("classes", [3, 25])
+def test_the_vote_equals_its_slow_twin(name, shape, classes):
     rng = np.random.default_rng(0)
-    t, y = CLOUDS[name](rng, *shape), rng.integers(3, size=shape[0])
-    squares, same = cdist(t.astype(float), t.astype(float), "sqeuclidean"), y[:, None] == y
+    t, y = CLOUDS[name](rng, *shape), rng.integers(classes, size=shape[0])
+    squares = cdist(t.astype(float), t.astype(float), "sqeuclidean")
     np.fill_diagonal(squares, np.inf)
-    for k, found in zip(np.minimum(NEIGHBOUR_COUNTS, len(y) - 1), vote_shares(Geometry(t), y), strict=True):
+    shares = Vote(Geometry(t), y).shares(np.arange(len(y)))
+    for k, found in zip(np.minimum(NEIGHBOUR_COUNTS, len(y) - 1), shares, strict=True):
         edge = np.sort(squares)[:, [k - 1]]
         nearer, tied = squares < edge, squares == edge
         votes = nearer + tied * (k - nearer.sum(1, keepdims=True)) / tied.sum(1, keepdims=True)
-        np.testing.assert_allclose(found, (votes * same).sum(1) / k, atol=1e-12)
+        np.testing.assert_allclose(found.T, votes @ np.eye(y.max() + 1)[y] / k, atol=1e-6)
 
 
-def test_the_linear_discriminant_equals_refitting_without_each_row():
+def standardised(t):
+    gaps = t - t.mean(0)
+    return gaps * np.sqrt((gaps**2).sum(0) / (gaps**4).sum(0))
+
+
+@pytest.mark.parametrize(("count", "width"), [(40, 1), (40, 4), (40, 70), (200, 150), (300, 280), (280, 600)])
+def test_the_whitening_equals_inverting_the_scatter(count, width):
     rng = np.random.default_rng(0)
-    y = np.arange(40) % 3
-    x = rng.normal(size=(3, 4))[y] + rng.normal(size=(40, 4))
-    found = linear_chances(x, y)[SHARPNESS.index(1)]
-    for row in range(40):
-        others, labels = np.delete(x, row, 0), np.delete(y, row)
-        means = np.stack([others[labels == label].mean(0) for label in range(3)])
-        residuals = others - means[labels]
-        precision = np.linalg.inv(residuals.T @ residuals / (39 - 3))
-        squares = cdist(x[[row]], means, "mahalanobis", VI=precision)[0] ** 2
-        assert found[row] == pytest.approx(softmax(np.log(np.bincount(labels)) - squares / 2)[y[row]], abs=1e-4)
+    t = (rng.random((count, width)) * np.geomspace(0.3, 1, width))[np.arange(count + 9) % count]
+    geometry, x = Geometry(t), standardised(t)
+    whitening = geometry.whitening
+    for ridge, leverages in zip(whitening.ridges, whitening.leverages, strict=True):
+        expected = x @ np.linalg.solve(x.T @ x + ridge * np.eye(width), x.T)
+        found = whitening.products(whitening.solve(whitening.coordinates[geometry.inverse], ridge), geometry.inverse)
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+        np.testing.assert_allclose(leverages[geometry.inverse], expected.diagonal(), atol=2e-4)
+
+
+@pytest.mark.parametrize("width", [4, 70])
+def test_the_linear_discriminant_equals_refitting_without_each_row(width):
+    rng = np.random.default_rng(0)
+    y = np.arange(42) % 3
+    t = rng.random((3, width))[y] + rng.random((42, width))
+    geometry, x = Geometry(t), standardised(t)
+    ridges = geometry.whitening.ridges
+    variants = Linear(geometry, y).log_likelihoods(np.arange(42), list(range(len(ridges))))
+    for ridge, found in zip(ridges, variants, strict=True):
+        for row in range(42):
+            others, labels = np.delete(x, row, 0), np.delete(y, row)
+            means = np.stack([others[labels == label].mean(0) for label in range(3)])
+            residuals = others - means[labels]
+            precision = np.linalg.inv(residuals.T @ residuals + ridge * np.eye(width)) * (41 - 3)
+            logs = -(cdist(x[[row]], means, "mahalanobis", VI=precision)[0] ** 2) / 2
+            np.testing.assert_allclose(found[:, row] - found[0, row], logs - logs[0], rtol=1e-4, atol=1e-4)
 
 
 def test_the_quadratic_discriminant_equals_refitting_without_each_row():
     rng = np.random.default_rng(0)
     y = np.arange(40) % 3
     x = rng.normal(size=(40, 3)) * (1 + y[:, None])
-    found = quadratic_chances(x, y)[SHARPNESS.index(1)]
+    found = next(Quadratic(x, y).log_likelihoods(np.arange(40), [0]))
     for row in range(40):
         parts = [np.delete(x, row, 0)[np.delete(y, row) == label] for label in range(3)]
         covariances = [np.cov(part.T, ddof=0) + np.cov(x.T, ddof=0) / len(part) for part in parts]
-        joint = [
-            len(p) * multivariate_normal(p.mean(0), c).pdf(x[row]) for p, c in zip(parts, covariances, strict=True)
-        ]
-        assert found[row] == pytest.approx(joint[y[row]] / sum(joint), abs=1e-5)
+        logs = [multivariate_normal(p.mean(0), c).logpdf(x[row]) for p, c in zip(parts, covariances, strict=True)]
+        np.testing.assert_allclose(softmax(found[:, row]), softmax(logs), atol=1e-6)
 
 
 @pytest.mark.parametrize("width", [10, 500])
@@ -107,4 +131,80 @@ def test_scale_offset_and_class_names_play_no_part(digits):
 
 @pytest.mark.parametrize("y", [[0, 1], [0, 0, 1], [0, 1, 2, 3]])
 def test_too_few_samples_to_learn_from(y):
-    assert measure(np.arange(len(y)), y, DecoderEstimator())["decoder"] == {"i_ty": 0, "saturated": 1}
+    values = measure(np.arange(len(y)), y, DecoderEstimator())["decoder"]
+    assert (values["i_ty"], values["saturated"]) == (0, 1)
+
+
+@pytest.mark.parametrize(("width", "turned"), [(70, False), (70, True), (300, True), (1000, False)])
+def test_a_label_in_one_quiet_unit_is_found_at_any_width(width, turned):
+    rng = np.random.default_rng(0)
+    y, t = rng.integers(2, size=800), rng.normal(size=(800, width))
+    t[:, 5] = 0.1 * y + 0.005 * t[:, 5]
+    t = t @ np.linalg.qr(rng.normal(size=(width, width)))[0] if turned else t
+    assert decode(t.astype(np.float32), y) > 0.85
+
+
+def test_a_few_huge_units_do_not_hide_the_others():
+    rng = np.random.default_rng(0)
+    y = rng.integers(4, size=800)
+    t = (0.2 * rng.normal(size=(4, 300))[y] + rng.normal(size=(800, 300))).astype(np.float32)
+    assert decode(t * np.where(np.arange(300) < 3, 1e5, 1).astype(np.float32), y) > decode(t, y) - 0.1 > 1.5
+
+
+@pytest.mark.parametrize(("count", "width"), [(600, 80), (240, 300)])
+@pytest.mark.parametrize("target", ["digit", "corner", "ink"])
+def test_it_is_as_tight_as_logistic_regression(digits, count, width, target):
+    rng = np.random.default_rng(0)
+    images, y = digits[0][:count].numpy().copy(), digits[1][:count].numpy()
+    if target == "corner":
+        images[:, 0] = 0.5 * (y := rng.integers(2, size=count))
+    elif target == "ink":
+        # Graded classes, whose numbers do not show their order.
+        y = np.array([2, 0, 3, 1])[images.sum(1).argsort().argsort() * 4 // count]
+    t = np.maximum(images @ rng.normal(size=(64, width)), 0).astype(np.float32)
+    assert decode(t, y) > logistic(t, y) - 0.1
+
+
+@pytest.mark.parametrize("name", ["noise", "dead relu", "duplicates", "outliers", "saturated tanh"])
+@pytest.mark.parametrize(("width", "classes"), [(290, 2), (900, 10), (100, 50), (30, 150)])
+def test_no_label_leaks_through_the_balance_of_the_classes(name, width, classes):
+    """Where classes are equally large, the other rows' labels give a row's own away."""
+    rng = np.random.default_rng(0)
+    assert decode(CLOUDS[name](rng, 300, width), rng.permutation(300) % classes) < 0.04
+
+
+def test_accuracy_is_near_that_of_the_best_classifier():
+    rng = np.random.default_rng(0)
+    y = rng.integers(5, size=2000)
+    t = 2 * np.eye(5)[y] + rng.normal(size=(2000, 5))
+    assert measure(t, y)["decoder"]["accuracy"] == pytest.approx(np.mean(t.argmax(1) == y), abs=0.01)
+
+
+def test_accuracy_on_noise_is_the_largest_class_however_wide_the_layer():
+    rng = np.random.default_rng(0)
+    y = rng.random(400) < 0.7
+    assert measure(rng.normal(size=(400, 1000)), y)["decoder"]["accuracy"] == pytest.approx(y.mean(), abs=0.02)
+
+
+def test_classes_of_two_rows_give_a_rising_curve_below_the_truth():
+    rng = np.random.default_rng(0)
+    y, centres, noise = rng.integers(400, size=800), rng.normal(size=(400, 64)), rng.normal(size=(800, 64))
+    values = [measure(gap * centres[y] + noise, y, DecoderEstimator())["decoder"] for gap in (0, 0.4, 0.7, 3)]
+    bits, sizes = [found["i_ty"] for found in values], np.bincount(y)
+    learnt = sizes[sizes > 1]
+    assert not any(found["saturated"] for found in values)
+    assert abs(bits[0]) < 0.02 < 0.3 < bits[1] < bits[2] - 1 < bits[3] - 2
+    for gap, found in (0.4, bits[1]), (0.7, bits[2]):
+        posterior = softmax(-cdist(gap * centres[y] + noise, gap * centres, "sqeuclidean") / 2, axis=1)
+        assert found < np.log2(400 * posterior[np.arange(800), y]).mean()
+    assert bits[3] == pytest.approx(learnt.sum() / 800 * entropy(learnt, base=2), abs=0.02)
+    assert values[3]["accuracy"] == learnt.sum() / 800
+
+
+def test_a_run_says_how_many_classes_are_decoded(capsys):
+    labels = torch.cat([torch.arange(600) % 300, torch.arange(300, 340)])
+    Tracker(torch.nn.Linear(4, 4), (torch.randn(640, 4), labels)).measure(0)
+    printed = capsys.readouterr().out
+    assert "340 classes in 640 rows" in printed
+    assert "only the 300 classes that have two rows or more" in printed
+    assert f"cannot pass {600 / 640 * np.log2(300):.1f} bits" in printed

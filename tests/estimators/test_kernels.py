@@ -12,12 +12,14 @@ from lightning_mi import (
     BinningEstimator,
     ConditionalEstimator,
     DBSCANEstimator,
+    DBSCANSweepEstimator,
     KernelEstimator,
     Layer,
     MatrixEntropyEstimator,
     NoisyChannelEstimator,
     measure,
 )
+from lightning_mi.estimators.suite import Suite
 
 RNG = np.random.default_rng(0)
 Y = RNG.integers(3, size=200)
@@ -46,9 +48,8 @@ def test_tight_clusters(count, bits, factor):
 def test_two_points():
     bounds = one(KernelEstimator(1), [-1, 1])
     assert (bounds["i_xt_lower"], bounds["i_xt"]) == pytest.approx((0.316051, 0.816882), abs=1e-6)
-    assert one(NoisyChannelEstimator(1, draws=400_000), [-1, 1], [0, 1]) == pytest.approx(
-        {"i_xt": 0.485944, "i_ty": 0.485944, "saturated": 0}, abs=0.004
-    )
+    channel = one(NoisyChannelEstimator(1, draws=400_000), [-1, 1], [0, 1])
+    assert (channel["i_xt"], channel["i_ty"]) == pytest.approx((0.485944, 0.485944), abs=0.004)
 
 
 def test_bounds_equal_the_slow_twin_and_hold_the_noisy_channel_between_them():
@@ -59,7 +60,7 @@ def test_bounds_equal_the_slow_twin_and_hold_the_noisy_channel_between_them():
         "i_xt_lower": slow_bound(T, 1),
         "i_ty": slow_bound(T, 0.5) - within,
     }
-    assert values == pytest.approx({**expected, "saturated": 0})
+    assert {quantity: values[quantity] for quantity in expected} == pytest.approx(expected)
     assert values["i_xt_lower"] < one(NoisyChannelEstimator(0.5), T)["i_xt"] < values["i_xt"]
 
 
@@ -88,6 +89,7 @@ def test_two_passes_do_not_count_noise():
         "dbscan",
         "dbscan_sweep",
         "binning",
+        "spectrum",
     ]
 
 
@@ -140,3 +142,84 @@ def test_conditional_uses_the_whole_layers_scale_and_radius():
     collapsed = np.eye(3)[Y] + 1e-4 * T[:, :3]
     assert one(ConditionalEstimator(KernelEstimator()), collapsed, Y)["i_xt_given_y"] < 1e-3
     assert one(ConditionalEstimator(DBSCANEstimator(0.1)), collapsed, Y)["i_xt_given_y"] == 0
+
+
+@pytest.mark.parametrize(("share", "distance"), [(0.01, 300), (0.04, 20), (0.08, 1000)])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        KernelEstimator(),
+        DBSCANSweepEstimator(),
+        NoisyChannelEstimator(draws=1),
+        ConditionalEstimator(KernelEstimator()),
+    ],
+    ids=lambda estimator: estimator.name,
+)
+def test_a_value_that_hangs_on_a_few_far_rows_is_marked(estimator, share, distance):
+    rng = np.random.default_rng(0)
+    t, y = rng.normal(size=(600, 5)), np.zeros(600)
+    assert not one(estimator, t, y)["saturated"]
+    t[: int(share * 600), 2] += distance
+    assert one(estimator, t, y)["saturated"]
+
+
+def test_far_rows_that_do_not_move_the_value_leave_it_unmarked():
+    t = np.random.default_rng(0).normal(size=(600, 5))
+    scattered, together = t.copy(), t.copy()
+    scattered[:6] *= 1000
+    together[:12] += 1000
+    assert not one(KernelEstimator(), scattered)["saturated"]
+    assert not one(KernelEstimator(1), together)["saturated"]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_loose_bound_from_two_passes_is_marked(labelled):
+    """One pass in five is lost, which a Gaussian kernel of any width pays dearly for."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(16, size=800)
+    centres = rng.normal(size=(16, 6))
+    t, again = (np.where(rng.random((800, 1)) < 0.2, 2 * rng.normal(size=(800, 6)), centres[y]) for _ in range(2))
+    assert one(KernelEstimator(), t, y if labelled else None, second_pass=again)["saturated"]
+    t, again = (centres[y] + 0.1 * rng.normal(size=(800, 6)) for _ in range(2))
+    assert not one(KernelEstimator(), t, y if labelled else None, second_pass=again)["saturated"]
+
+
+def test_a_bound_from_two_passes_is_held_against_the_decoder():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=500)
+    t, again = (np.column_stack([0.01 * y, rng.normal(size=(500, 6))]) for _ in range(2))
+    values = one(KernelEstimator(), t, y, second_pass=again)
+    assert values["i_xt"] < 0.1
+    assert values["saturated"]
+    assert one(KernelEstimator(standardize=True), t, y, second_pass=again)["i_xt"] > 0.1
+
+
+def test_standardize_equals_scaling_the_units_by_hand():
+    t = np.column_stack([T * [1e4, 1, 1e-3, 1] + 7, np.full(200, 0.3)])
+    by_hand = (T - T.mean(0)) / T.std(0)
+    for sigma in None, 0.5:
+        ours, plain = KernelEstimator(sigma, standardize=True), KernelEstimator(sigma)
+        assert one(ours, t, Y)["i_xt"] == pytest.approx(one(plain, by_hand, Y)["i_xt"])
+        assert one(ConditionalEstimator(ours), t, Y) == pytest.approx(one(ConditionalEstimator(plain), by_hand, Y))
+    assert one(ours, t, Y)["i_ty"] == pytest.approx(one(plain, by_hand, Y)["i_ty"])
+    assert one(KernelEstimator(), t)["i_xt"] < one(KernelEstimator(standardize=True), t)["i_xt"] - 2
+
+
+@pytest.mark.parametrize(
+    "estimator", [KernelEstimator(1), NoisyChannelEstimator(1), MatrixEntropyEstimator(1)], ids=lambda one: one.name
+)
+def test_an_i_ty_that_shuffled_labels_reach_is_marked(estimator):
+    rng = np.random.default_rng(0)
+    y = rng.integers(8, size=400)
+    noise, clusters = (
+        Suite(estimator, shuffles=5).read(Layer(t, y), {}).values
+        for t in (1.2 * rng.normal(size=(400, 5)), 5 * np.eye(8)[y] + 0.01 * rng.normal(size=(400, 8)))
+    )
+    i_xt, i_ty, chance, shuffled = (
+        noise[estimator.name, key] for key in ("i_xt", "i_ty", "i_ty_chance", "i_ty_shuffled")
+    )
+    assert chance.value == pytest.approx(shuffled.value, rel=0.1)
+    assert i_ty.value > 0.1
+    assert (i_xt.saturated, i_ty.saturated) == (False, True)
+    assert clusters[estimator.name, "i_ty"].value > 2.8
+    assert not clusters[estimator.name, "i_ty"].saturated

@@ -8,15 +8,20 @@ import pandas as pd
 import pytest
 import torch
 
+from benchmarks.coverage import coverage
+from benchmarks.tasks import TASKS
 from lightning_mi import (
     BinningEstimator,
     ConditionalEstimator,
     DBSCANEstimator,
     DBSCANLocalEstimator,
+    DriftEstimator,
     Estimator,
+    IntrinsicDimensionEstimator,
     KernelEstimator,
     Layer,
     MatrixEntropyEstimator,
+    NeuralCollapseEstimator,
     NoisyChannelEstimator,
     check_estimator,
     default_estimators,
@@ -35,6 +40,9 @@ OURS = [
     BinningEstimator(bins=4, range=(-1, 1), name="ranged"),
     BinningEstimator(bins=3, adaptive=True, name="adaptive"),
     KernelEstimator(0.3, name="bounds"),
+    KernelEstimator(standardize=True, name="standardized"),
+    IntrinsicDimensionEstimator(),
+    NeuralCollapseEstimator(),
     DBSCANLocalEstimator(),
     NoisyChannelEstimator(draws=500),
     MatrixEntropyEstimator(alpha=2),
@@ -53,18 +61,22 @@ def test_default_names_and_quantities():
         "dbscan_sweep": {"log_clusters", "i_xt"},
         "binning": {"i_xt", "i_ty", "i_ty_chance"},
         "kernel": {"i_xt"},
-        "decoder": {"i_ty"},
+        "decoder": {"i_ty", "accuracy"},
+        "spectrum": {"effective_rank"},
     }
     assert not [key for key in flat(measure(T)) if "i_ty" in key[1]]
     assert {type(value) for value in flat(measure(T, Y, OURS)).values()} == {float}
 
 
 @pytest.mark.parametrize("width", [1, 100])
-def test_a_constant_layer_is_zero_throughout(width):
-    assert set(flat(measure(np.full((150, width), 0.3), Y)).values()) == {0}
+def test_a_constant_layer_holds_no_bits(width):
+    values = flat(measure(np.full((150, width), 0.3), Y))
+    assert values.pop(("decoder", "accuracy")) == np.bincount(Y).max() / 150
+    assert values.pop(("spectrum", "effective_rank")) == 1
+    assert set(values.values()) == {0}
 
 
-@pytest.mark.parametrize("estimator", OURS, ids=lambda estimator: estimator.name)
+@pytest.mark.parametrize("estimator", [*OURS, DriftEstimator()], ids=lambda estimator: estimator.name)
 def test_ours_keep_the_rules(estimator):
     check_estimator(estimator)
     assert catalogue.rebuild(json.loads(json.dumps(catalogue.describe(estimator)))) == estimator
@@ -158,6 +170,8 @@ def test_continuous_targets_become_deciles():
         (lambda: measure(T, T), "not one-hot"),
         (lambda: measure([0, 1], [0, None]), "Label 1 is missing"),
         (lambda: measure(T, second_pass=T[1:]), "same inputs twice"),
+        (lambda: measure(T, estimators=DriftEstimator()), "as reference="),
+        (lambda: measure(T, reference=T[1:]), "reference has 149 rows"),
         (lambda: measure(T, subsamples=1), "subsamples"),
         (
             lambda: measure(T, estimators=[DBSCANEstimator(1), DBSCANEstimator(2)]),
@@ -199,8 +213,25 @@ def test_intervals_are_as_wide_as_fresh_probes_vary():
     for name, quantity in ("kernel", "i_xt"), ("decoder", "i_ty"), ("dbscan_sweep", "log_clusters"):
         low, high = (np.array([found[name, f"{quantity}_{end}"] for found in with_bars]) for end in ("low", "high"))
         assert low[0] < with_bars[0][name, quantity] == fresh[0][name, quantity] < high[0]
-        # 2.26 is Student's t for ten halves.
+        # 2.26 is Student's t for ten subsamples.
         assert 0.6 < np.mean(high - low) / 2 / 2.26 / np.std([found[name, quantity] for found in fresh]) < 1.5
+
+
+def test_intervals_of_cluster_counts_hold_the_mean_of_all_probes():
+    shares = coverage(TASKS["10 Gaussians, apart"].sample, 300, 100, [DBSCANEstimator()])
+    assert shares[["dbscan/log_clusters", "dbscan/cluster_entropy", "dbscan/i_xt"]].min() >= 0.88
+
+
+def test_descriptions_of_format_1_are_brought_up_to_date():
+    kernel, decoder = (
+        {"class": "KernelEstimator", "sigma": None, "name": "k"},
+        {"class": "DecoderEstimator", "name": "d"},
+    )
+    foreign = {"class": "theirs.Estimator", "name": "f"}
+    assert catalogue.updated(kernel) == catalogue.describe(KernelEstimator(name="k"))
+    assert catalogue.updated(foreign) == foreign
+    stored = [kernel, decoder, catalogue.updated(decoder), foreign]
+    assert [catalogue.is_outdated(description) for description in stored] == [False, True, False, False]
 
 
 def test_the_shuffled_baseline_stands_beside_each_i_ty():
