@@ -16,6 +16,8 @@ _GRADES = 4
 # A grade must correlate with its held-out prediction by this much, and by this many times 1/√n, which is luck.
 _LEAST_CORRELATION = 0.5
 _LEAST_DEVIATIONS = 6.5
+# Predictions that are smaller than this share of their grade may be rounding errors, which follow the points' order.
+_LEAST_SIZE = 0.01
 
 
 class Linear:
@@ -71,7 +73,7 @@ class Linear:
         for grading, fit, leverages in zip(gradings, fits, selves, strict=True):
             wanted = (grading / roots)[:, self._labels]
             held_out = (fit - leverages * wanted) / np.maximum(1 - leverages, 1e-12)
-            correlations = (held_out * wanted).sum(1) / np.maximum(np.linalg.norm(held_out, axis=1), 1e-300)
+            correlations = (held_out * wanted).sum(1) / np.maximum(np.linalg.norm(held_out, axis=1), _LEAST_SIZE)
             best.append((correlations[0], correlations, held_out))
         _, correlations, held_out = max(best, key=lambda found: found[0])
         return held_out[correlations > max(_LEAST_CORRELATION, _LEAST_DEVIATIONS / np.sqrt(count))].T

@@ -14,7 +14,7 @@ _LEAST_WEIGHT = 0.01
 _LEAST_PRIOR = 0.001
 _ROUNDS = 40
 # The sharpness is 2 to the power of half a step.
-_STEPS = range(-20, 41)
+_STEPS = range(-20, 25)
 
 
 class Classifier(Protocol):
@@ -109,7 +109,7 @@ def _weights(ratios: np.ndarray) -> np.ndarray:
     """Mixture weights by expectation–maximisation, from each part's chances over those of the first, the prior."""
     weights = np.full(len(ratios), 1 / len(ratios))
     for _ in range(_ROUNDS):
-        # Squaring the usual factor doubles the stride.
+        # A power above 1 lengthens the stride.
         weights *= (ratios @ (1 / (weights @ ratios + _LEAST_PRIOR)) / ratios.shape[1]) ** 1.5
         weights /= weights.sum()
     weights[1:][weights[1:] < _LEAST_WEIGHT] = 0

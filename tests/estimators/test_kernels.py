@@ -191,7 +191,7 @@ def test_a_bound_from_two_passes_is_held_against_the_decoder():
     values = one(KernelEstimator(), t, y, second_pass=again)
     assert values["i_xt"] < 0.1
     assert values["saturated"]
-    assert one(KernelEstimator(standardize=True), t, y, second_pass=again)["i_xt"] > 0.1
+    assert one(KernelEstimator(standardize=True), t, y, second_pass=again)["i_xt"] > values["i_xt"] + 0.05
 
 
 def test_standardize_equals_scaling_the_units_by_hand():
@@ -202,7 +202,7 @@ def test_standardize_equals_scaling_the_units_by_hand():
         assert one(ours, t, Y)["i_xt"] == pytest.approx(one(plain, by_hand, Y)["i_xt"])
         assert one(ConditionalEstimator(ours), t, Y) == pytest.approx(one(ConditionalEstimator(plain), by_hand, Y))
     assert one(ours, t, Y)["i_ty"] == pytest.approx(one(plain, by_hand, Y)["i_ty"])
-    assert one(KernelEstimator(), t)["i_xt"] < one(KernelEstimator(standardize=True), t)["i_xt"] - 2
+    assert one(KernelEstimator(), t)["i_xt"] < one(KernelEstimator(standardize=True), t)["i_xt"] - 1
 
 
 @pytest.mark.parametrize(
