@@ -40,7 +40,7 @@ def sources() -> dict[str, Source]:
 def coverage(
     source: Source, count: int, probes: int, estimators: list[mi.Estimator], seed: int = 0, *, run: bool = True
 ) -> pd.Series:
-    """By series, the share of the unmarked values whose interval holds the mean of all probes' values.
+    """By series, the share of the unmarked values whose interval holds the mean of all unmarked values.
 
     In a `run`, DBSCAN's radius comes from an earlier probe. Otherwise each probe sets its own, as `measure` does.
     """
@@ -54,7 +54,8 @@ def coverage(
                 np.array([reading[name, quantity + end].value for reading in readings]) for end in ("", "_low", "_high")
             )
             unmarked = np.array([not reading[name, quantity].saturated for reading in readings])
-            holds = (lows - 1e-9 <= values.mean()) & (values.mean() <= highs + 1e-9)
+            mean = values[unmarked].mean() if unmarked.any() else np.nan
+            holds = (lows - 1e-9 <= mean) & (mean <= highs + 1e-9)
             shares[f"{name}/{quantity}"] = holds[unmarked].mean() if unmarked.mean() >= 0.5 else np.nan
     return pd.Series(shares)
 

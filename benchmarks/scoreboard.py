@@ -19,6 +19,7 @@ from benchmarks.layers import REPORTED, TUNING, probe
 from benchmarks.peers import PEERS
 from benchmarks.tasks import TASKS, VIEWS, truths
 from benchmarks.timing import seconds, use_one_thread
+from lightning_mi.estimators.suite import Suite
 
 ESTIMATORS = [
     *mi.default_estimators(),
@@ -41,13 +42,11 @@ def score(sizes: list[int], seeds: int, views: list[str]) -> pd.DataFrame:
         # The kernel has an I(T;Y) only at a given σ, so it is given the default one.
         bounds = mi.KernelEstimator(mi.Layer(t).geometry.scale / 4, name="kernel bounds")
         # Time that grows as n³ keeps the last two from the largest size.
-        for estimator, values in mi.measure(
-            t, y, [bounds, *(ESTIMATORS if count <= 2048 else ESTIMATORS[:-2])]
-        ).items():
-            for quantity, truth in truths(task, view).items():
-                if truth is not None and quantity in values and (estimator, quantity) != (bounds.name, "i_xt"):
-                    error, marked = values[quantity] - truth, values["saturated"]
-                    rows.append((count, task.family, name, view, seed, estimator, quantity, error, marked))
+        suite = Suite([bounds, *(ESTIMATORS if count <= 2048 else ESTIMATORS[:-2])])
+        for (estimator, quantity), (value, marked) in suite.read(mi.Layer(t, y), {}, for_history=False).values.items():
+            truth = truths(task, view).get(quantity)
+            if truth is not None and (estimator, quantity) != (bounds.name, "i_xt"):
+                rows.append((count, task.family, name, view, seed, estimator, quantity, value - truth, marked))
     return pd.DataFrame(
         rows, columns=["n", "family", "task", "view", "seed", "estimator", "quantity", "error", "marked"]
     )

@@ -109,7 +109,7 @@ def test_other_radii_and_bins_match_independent_counts(run):
     last = list_snapshots(run / "information_plane")[-1]
     t = last.load().layers["net.1"].double().numpy()
     found = values(history, "net.1", 2)
-    names = {"dbscan_eps0.3", "dbscan_eps0.6", "dbscan_sweep", "binning", "kernel", "decoder"}
+    names = {"dbscan_eps0.3", "dbscan_eps0.6", "dbscan_sweep", "binning", "kernel", "decoder", "spectrum"}
     assert (last.split, {name for name, _ in found}) == ("val", names)
     for eps in (0.3, 0.6):
         clusters = DBSCAN(eps, min_samples=1, metric="precomputed").fit_predict(squareform(pdist(t)))
