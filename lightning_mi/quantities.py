@@ -15,11 +15,13 @@ class Quantity(NamedTuple):
         symbol: Its name in print.
         unit: "bits" or another unit, or "" for a pure number.
         needs_target: Whether it says something about labels, and so is recorded under a target's name.
+        source: The one estimator of ours that gives it, whose name a label can therefore leave out.
     """
 
     symbol: str
     unit: str = BITS
     needs_target: bool = False
+    source: str = ""
 
 
 _ESTIMATED = {
@@ -31,11 +33,11 @@ _ESTIMATED = {
     "i_ty_chance": Quantity("I(T;Y) by chance", needs_target=True),
     "i_ty_shuffled": Quantity("I(T;Y), shuffled labels", needs_target=True),
     "i_xt_given_y": Quantity("I(X;T|Y)", needs_target=True),
-    "accuracy": Quantity("Held-out accuracy", "", needs_target=True),
-    "effective_rank": Quantity("Effective rank", "dimensions"),
-    "dimension": Quantity("Intrinsic dimension", "dimensions"),
-    "nc1": Quantity("NC1", "", needs_target=True),
-    "cka": Quantity("CKA with the first measurement", ""),
+    "accuracy": Quantity("Held-out accuracy", "", needs_target=True, source="decoder"),
+    "effective_rank": Quantity("Effective rank", "dimensions", source="spectrum"),
+    "dimension": Quantity("TwoNN", "dimensions", source="intrinsic_dimension"),
+    "nc1": Quantity("Neural collapse, NC1", "", needs_target=True, source="neural_collapse"),
+    "cka": Quantity("CKA with the start", "", source="drift"),
 }
 # These come from no estimator, and are filed under a name that no estimator may take.
 _DESCRIPTIVE = {
@@ -54,7 +56,7 @@ def declared(estimator: str, quantity: str) -> Quantity:
     Any other quantity of a user's own estimator is in bits, and is about the target if its name begins with `i_ty`.
 
     >>> declared("decoder", "i_ty_low")
-    Quantity(symbol='i_ty_low', unit='bits', needs_target=True)
+    Quantity(symbol='i_ty_low', unit='bits', needs_target=True, source='')
     >>> declared("gradient", "snr").unit
     ''
     """

@@ -42,7 +42,8 @@ class Series(NamedTuple):
         """
         if self.estimator in RESERVED_NAMES:
             return self.symbol
-        return f"{self.symbol}, {self.estimator}" + (f" ({self.unit})" if self.unit else "")
+        name = self.symbol if self.estimator == declared(*self).source else f"{self.symbol}, {self.estimator}"
+        return name + (f" ({self.unit})" if self.unit else "")
 
     @property
     def is_companion(self) -> bool:

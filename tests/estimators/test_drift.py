@@ -118,10 +118,10 @@ def test_the_new_quantities_are_analysed_by_name_and_drawn_in_their_own_units(ne
         f"{name}/{q}" for name, q in zip(names, ["accuracy", "effective_rank", "dimension", "nc1", "cka"], strict=True)
     ]
     assert [panel.get_ylabel() for panel in figures.curves(history, series=series).axes] == [
-        "Held-out accuracy, decoder",
-        "Effective rank, spectrum (dimensions)",
-        "Intrinsic dimension, intrinsic_dimension (dimensions)",
-        "NC1, neural_collapse",
-        "CKA with the first measurement, drift",
+        "Held-out accuracy",
+        "Effective rank (dimensions)",
+        "TwoNN (dimensions)",
+        "Neural collapse, NC1",
+        "CKA with the start",
     ]
     assert [Series(*name.split("/")).unit for name in series] == ["", "dimensions", "dimensions", "", ""]
