@@ -36,8 +36,10 @@ class Distances:
         if level == 2:
             self.device = None
 
-        # A trimmed mean, since one outlier in the centre would blur every product.
-        some = np.sort(points[:: max(count // 32, 1)], axis=0)
+        # A trimmed mean, since one outlier in the centre would blur every product. Its points are spread along a
+        # fixed direction, so that a change in the last bit does not choose others.
+        direction = (np.random.default_rng(0).uniform(-1, 1, width) / width).astype(points.dtype)
+        some = np.sort(points[np.argsort(points @ direction, kind="stable")[:: max(count // 32, 1)]], axis=0)
         self._centre = some[len(some) // 4 : len(some) - len(some) // 4].mean(0, dtype=np.float64)
         norms = _squared_norms(points, self._centre)
         exponent = max(int(np.frexp(norms.max())[1]) // 2, -400)

@@ -208,3 +208,10 @@ def test_a_run_says_how_many_classes_are_decoded(capsys):
     assert "340 classes in 640 rows" in printed
     assert "only the 300 classes that have two rows or more" in printed
     assert f"cannot pass {600 / 640 * np.log2(300):.1f} bits" in printed
+
+
+def test_a_change_in_the_last_bit_does_not_move_the_value_of_a_layer_with_outliers():
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=150)
+    t = (rng.normal(size=(10, 8))[y] + rng.normal(size=(150, 8))) * np.where(np.arange(150) < 4, 5, 1)[:, None]
+    assert np.ptp([decode(t * (1 + 1e-9 * rng.normal(size=t.shape)), y) for _ in range(4)]) < 1e-4
