@@ -71,6 +71,15 @@ def follow(value: Any, path: Path) -> Any:
     return value
 
 
+def spell(path: Path) -> str:
+    """A path as the user would write it, without the private containers on the way.
+
+    >>> spell(("graphs", "_store", "y"))
+    "batch['graphs']['y']"
+    """
+    return "batch" + "".join(f"[{key!r}]" for key in path if not str(key).startswith("_"))
+
+
 def tensors(value: Any) -> dict[Path, Any]:
     """The tensors and packed sequences in `value` that have an axis, in order."""
     return {path: item for path, item in walk(value) if _has_axes(item)}
@@ -153,7 +162,22 @@ def count_samples(batch: Batch, axis: int = 0) -> int:
         return batch.size
     if main is None:
         return lengths[0] if lengths else len(batch.data)
+    # Graphs are joined along their nodes, beside a vector of each node's graph or of each graph's size.
+    counts = {shape[0] for shape in shapes} - {main[0]} if batch.size is None else {batch.size}
+    for item in (item for item in found if not item.is_nested and item.dim() == 1 and not item.is_floating_point()):
+        if (joined := _joined_samples(item, main[0])) > 1 and joined in counts:
+            return joined
     return next((length for length in lengths if length in main[:2]), main[axis])
+
+
+def _joined_samples(vector: torch.Tensor, rows: int) -> int:
+    """How many samples a vector of owners or of sizes says that `rows` rows belong to; 0 if it is neither."""
+    if vector.dtype == torch.bool or not len(vector):
+        return 0
+    if len(vector) != rows:
+        return len(vector) if vector.min() > 0 and vector.sum() == rows else 0
+    steps = vector.diff()
+    return int(vector[-1]) + 1 if vector[0] == 0 and ((steps == 0) | (steps == 1)).all() else 0
 
 
 def _has_axes(item: Any) -> bool:

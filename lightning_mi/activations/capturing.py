@@ -1,18 +1,20 @@
 """`capture`: activations of any `nn.Module`, without a Trainer."""
 
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from lightning_mi.activations.batches import Batch, tensors
 from lightning_mi.activations.modules import batch_axis
-from lightning_mi.activations.observer import record
+from lightning_mi.activations.recorder import record
 from lightning_mi.activations.pooling import Pool, check_pool
 from lightning_mi.activations.runner import Runner, call_model
 from lightning_mi.activations.sandbox import untouched, waiting_lazy_modules
@@ -37,7 +39,8 @@ def capture(
     Args:
         model: Any `nn.Module`.
         inputs: A tensor or array, a tuple of positional arguments, or a mapping of keyword arguments. Or a
-            Dataset or DataLoader, of whose tuples the model gets the first item.
+            Dataset or DataLoader, of whose tuples the model gets the first item. Rows come in the dataset's
+            order, also from a loader that shuffles.
         layers: Globs over `named_modules()`, or a predicate on (name, module). None picks them.
         pool: "flatten", "mean", "first", "last" or a function of a batch's tensor. None goes by shape.
         forward: `forward(model, batch)`, to run the model some other way.
@@ -58,22 +61,49 @@ def capture(
         arguments = isinstance(data, list | tuple) and not isinstance(data, PackedSequence) and not loaded
         return model(*data) if arguments else call_model(model, data)
 
-    smaller: Iterable[Batch] = ()
+    keys: list[int] = []
     if loaded:
         with untouched(inputs, getattr(inputs, "__dict__", None), seed=seed):
-            loader = inputs if isinstance(inputs, DataLoader) else DataLoader(inputs, batch_size)
-            batches = [Batch(data) for data in loader]
+            batches, keys = _load(inputs if isinstance(inputs, DataLoader) else DataLoader(inputs, batch_size))
     else:
         if isinstance(inputs, np.ndarray):
             inputs = torch.tensor(inputs, dtype=_input_type(model, inputs))
         batches = _split(model, inputs, batch_size)
-        smaller = _split(model, batches[0].data, max((batches[0].size or 0) - 1, 1))[:1] if batches else ()
     runner = Runner(model, forward or step)
-    plan = make_plan(runner, itertools.chain(batches[:1], smaller, batches[1:][-1:]), layers, pool, False)
-    found = record(runner, plan, batches, seed, {}, twice=False)[0]
+    found = record(runner, make_plan(runner, batches, layers, pool, False), batches, seed, {}, twice=False)[0]
+    if layers is None and found.layers:
+        found.leave_out_partial()
     for name, problem in found.problems.items():
         raise ValueError(f"Layer {name!r} cannot be captured. {problem}")
-    return found.layers
+    if keys == sorted(keys):
+        return found.layers
+    if any(len(t) != len(keys) for t in found.layers.values()):
+        raise ValueError("The loader's batches do not have a row for each index. Give one that does not shuffle.")
+    order = torch.tensor(keys, device="cpu").argsort(stable=True)
+    return {name: t[order] for name, t in found.layers.items()}
+
+
+def _load(loader: DataLoader) -> tuple[list[Batch], list[int]]:
+    """A loader's batches, as near to the dataset's order as they can be; and each row's index, if that is known."""
+    if isinstance(loader.dataset, IterableDataset):
+        return [Batch(data) for data in loader], []
+    batching: Any = loader.batch_sampler
+    is_plain = type(batching) is BatchSampler
+    sampler = batching.sampler if is_plain else loader.sampler if batching is None else batching
+    # These two may draw some rows twice and others never.
+    draws = isinstance(sampler, RandomSampler | WeightedRandomSampler)
+    groups = list(range(len(loader.dataset))) if draws else list(sampler)  # type: ignore[arg-type]
+    groups = [key.tolist() if hasattr(key, "tolist") else key for key in groups]
+    groups = sorted(groups) if all(type(key) is int for key in groups) else groups
+    groups = list(BatchSampler(groups, batching.batch_size, batching.drop_last)) if is_plain else groups
+    # A DataLoader refuses to have its sampler set, and a subclass may take other arguments.
+    own = copy.copy(loader)
+    vars(own).update({"sampler" if batching is None else "batch_sampler": groups})
+    vars(own).update(persistent_workers=False, _iterator=None)
+    sizes = itertools.chain(() if batching is None else map(len, groups), itertools.repeat(None))
+    keys = [key for group in groups if isinstance(group, list) for key in group]
+    keys = [int(key) for key in keys] if all(isinstance(key, Integral) for key in keys) else []
+    return [Batch(data, size) for data, size in zip(own, sizes, strict=False)], keys
 
 
 def _input_type(model: nn.Module, inputs: np.ndarray) -> torch.dtype | None:

@@ -2,28 +2,35 @@
 
 import itertools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 
-from lightning_mi.activations import norms
-from lightning_mi.activations.batches import Batch, Probe, count_samples
+from lightning_mi.activations import norms, targets
+from lightning_mi.activations.batches import Batch, Probe
 from lightning_mi.activations.pooling import WIDEST, Pool
-from lightning_mi.activations.recorder import Recorder
+from lightning_mi.activations.recorder import Recorder, record
 from lightning_mi.activations.runner import Runner
-from lightning_mi.activations.sandbox import Sandbox
 from lightning_mi.activations.tracing.labelling import Labels
-from lightning_mi.activations.tracing.plan import Plan, make_plan
+from lightning_mi.activations.tracing.plan import NO_ROWS, Plan, make_plan
 from lightning_mi.activations.tracing.selection import Layers
-from lightning_mi.labels import label_codes
+from lightning_mi.labels import UNLABELLED, partial_codes
 from lightning_mi.observation import Moment, Observation
 from lightning_mi.quantities import ONLY_TARGET
 from lightning_mi.resources import is_out_of_memory
 
 # Layers beyond this much host memory are observed in a further pass.
 MOST_BYTES = 170_000_000
+
+_MIXES = "it mixes or reorders its samples"
+_MISMATCH = (
+    "The rows and labels that are read no longer give the step's own loss, as when it begins to mix or reorder its "
+    "samples during training. Pass forward=lambda module, batch: ... to run the model without that."
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +54,13 @@ class Observer:
 
     Attributes:
         widths: The units of each layer as it is observed, in execution order; empty until then.
+        poolings: How each layer becomes one vector a sample.
     """
 
     def __init__(self, split: str, probe: Probe, runners: Sequence[Runner], choices: Choices) -> None:
         self._split, self._probe, self._runners, self._choices = split, probe, list(runners), choices
         self.widths: dict[str, int] = {}
+        self.poolings: dict[str, str] = {}
         self._parts: list[Plan] = []
         self._refusals: dict[str, str] = {}
 
@@ -68,14 +77,22 @@ class Observer:
             yield self._observation(moment, *record(self._runner, part, self._probe, self._choices.seed, statistics))
 
     def describe(self) -> list[str]:
-        """Lines for the opening message: the layers and labels that were found."""
+        """Lines for the opening message: the layers, their pooling and the labels that were found."""
+        plan = self._parts[0]
         lines = [f"layers (units): {', '.join(f'{name} ({width})' for name, width in self.widths.items())}"]
+        lines += [f"{how}: {names}" for how, names in _grouped(self.poolings).items()]
         if wide := [f"{name} (from {width:,})" for name, width in self._unprojected.items() if width > WIDEST]:
             lines.append(f"projected to {WIDEST:,} units by a seeded random map: {', '.join(wide)}")
         if self._runner.is_guess:
             lines.append(f"run as {self._runner.name}, since its step cannot be replayed. {_explain(self._refusals)}")
-        if skipped := self._parts[0].skipped:
-            lines.append(f"left out, with no row for each sample: {', '.join(skipped)}")
+        if plan.alone:
+            lines.append(
+                f"each sample passes alone, since with {self._runner.name} {_MIXES}. That is slow: pass "
+                "forward=lambda module, batch: ... to run the model without that."
+            )
+        if coupled := [name for name in plan.coupled if name in self.widths]:
+            lines.append(f"also depend on the other samples of their batch: {', '.join(coupled)}")
+        lines += [f"left out, {reason}: {names}" for reason, names in _grouped(plan.skipped).items()]
         if self._targets:
             return [*lines, f"labels: {self._label_note}"]
         fix = " Name them with labels=, a key, index or function of the batch." * (self._choices.labels is not False)
@@ -103,100 +120,121 @@ class Observer:
         ) from errors[0]
 
     def _begin(self, runner: Runner, statistics: norms.Statistics) -> tuple[Recorder, dict[str, torch.Tensor]]:
-        choices, probe = self._choices, self._probe
-        plan = replace(make_plan(runner, _traced(probe), choices.layers, choices.pool, choices.labels), projects=True)
-        trial = record(runner, plan, list(itertools.islice(probe, 1)), choices.seed, {}, twice=False)[0]
+        choices, probe, first = self._choices, self._probe, list(itertools.islice(self._probe, 1))
+        plan, trial = self._try(runner, first, statistics)
+        if unmixed := plan.alone:
+            runner, plan, trial = self._shortcut(runner, plan, first, statistics) or (runner, plan, trial)
         parts = _in_parts(plan, trial, probe.num_samples)
         found, again = record(runner, parts[0], probe, choices.seed, statistics, with_labels=True)
         if not found.layers:
             raise ValueError("layer {!r} cannot be read. {}".format(*next(iter(found.problems.items()))))
-        codes, self._label_note = self._classes(plan, found.labels, len(next(iter(found.layers.values()))))
+        left_out = found.leave_out_partial() if choices.layers is None else []
+        taps = [tap for tap in parts[0].taps if tap.name not in left_out]
+        parts[0] = replace(parts[0], taps=taps, skipped=plan.skipped | dict.fromkeys(left_out, NO_ROWS))
+        self._labels, codes, self._label_note = self._classes(runner, plan, found)
         self._targets = {} if codes is None else {ONLY_TARGET: codes}
-        self._runner, self._parts, self._unprojected = runner, parts, trial.widths
-        self.widths = {name: t.shape[1] for name, t in trial.layers.items()}
+        self._runner, self._parts = runner, parts
+        self.widths = {name: t.shape[1] for name, t in trial.layers.items() if name not in left_out}
+        self._unprojected = {name: trial.widths[name] for name in self.widths}
+        self.poolings = {name: trial.poolings[name] + ", unmixed" * unmixed for name in self.widths}
         return found, again
 
+    def _try(self, runner: Runner, first: list[Batch], statistics: norms.Statistics) -> tuple[Plan, Recorder]:
+        choices = self._choices
+        plan = make_plan(runner, first, choices.layers, choices.pool, choices.labels, statistics)
+        plan = replace(plan, projects=True)
+        return plan, record(runner, plan, first, choices.seed, statistics, twice=False, warm=False)[0]
+
+    def _shortcut(
+        self, runner: Runner, alone: Plan, first: list[Batch], statistics: norms.Statistics
+    ) -> tuple[Runner, Plan, Recorder] | None:
+        """A later way to run the model that gives, on whole batches, what `runner` gives on each sample alone."""
+
+        def read(runner: Runner, plan: Plan) -> Recorder:
+            seed = self._choices.seed
+            return record(runner, plan, first, seed, statistics, with_labels=True, twice=False, warm=False)[0]
+
+        for other in self._runners[self._runners.index(runner) + 1 :]:
+            try:
+                plan, trial = self._try(other, first, statistics)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                continue
+            wanted, given = read(runner, alone), read(other, plan)
+            shared = [name for name in wanted.layers if name in given.layers]
+            # The last may be the loss's own view of the output.
+            is_same = len(shared) >= max(len(wanted.layers) - 1, 1) and all(
+                _is_close(wanted.layers[name], given.layers[name]) for name in shared
+            )
+            if is_same and not plan.alone and _same_labels(runner, alone, first, wanted, given):
+                self._refusals[runner.name] = f"{_MIXES}."
+                return other, plan, trial
+        return None
+
     def _observation(self, moment: Moment, found: Recorder, again: dict[str, torch.Tensor]) -> Observation:
-        return Observation(moment, self._split, found.layers, self._targets, again, found.problems)
+        observation = Observation(moment, self._split, found.layers, self._targets, again, found.problems)
+        codes, plan = observation.labels, self._parts[0]
+        if codes is None or found.scores is None:
+            return observation
+        labelled = codes != UNLABELLED
+        bits = targets.cross_entropy(found.scores[torch.from_numpy(labelled)], self._labels[labelled])
+        if bits is not None:
+            observation.losses = {name: bits for name in plan.outputs if name in found.layers}
+        if found.first_loss is not None:
+            count, given, target = found.first_loss
+            scores, labels = found.scores[:count][torch.from_numpy(labelled[:count])], self._labels[:count]
+            if targets.contradicts(scores, labels[labelled[:count]], given, target, plan.labels.ignored):
+                observation.doubt = _MISMATCH
+        return observation
 
-    def _classes(self, plan: Plan, labels: np.ndarray | None, count: int) -> tuple[np.ndarray | None, str]:
-        where = plan.labels.description
+    def _classes(self, runner: Runner, plan: Plan, found: Recorder) -> tuple[np.ndarray, np.ndarray | None, str]:
+        """The labels as they were found, their classes, and what to tell the user."""
+        source, count = plan.labels, len(next(iter(found.layers.values())))
+        where, labels, taken = source.description, found.labels, np.ones(count, bool)
+        if source.asks_step:
+            given, taken = targets.ask_step(runner, plan, self._probe, self._choices.seed)
+            labels = labels if given is None else given
         if labels is None:
-            return None, where
+            return taken, None, where
+        if labels.ndim == 1 and len(labels) == count:
+            # What the step computes from one class alone is a statistic, and not its loss.
+            taken = taken if len(pd.unique(labels[taken])) > 1 else np.ones(count, bool)
+            taken &= labels != source.ignored if source.ignored is not None else True
+            if source.loss and source.loss.function.startswith("binary_cross_entropy") and labels.dtype.kind == "f":
+                labels = np.where((labels >= 0) & (labels <= 1), labels.round(), labels)
         try:
-            codes = label_codes(labels, count)
+            codes = partial_codes(labels, count, taken)
         except ValueError as error:
-            return None, f"{where} is of no use: {str(error).rstrip('.')}"
-        if plan.labels.ignored is not None and (labels == plan.labels.ignored).any():
-            return None, f"{where} marks some samples as unlabelled"
-        if self._choices.labels is None and count > 10 and codes.max() + 1 == count:
-            return None, f"{where} is different for every sample, like an index"
-        classes = int(codes.max()) + 1
-        if labels.dtype.kind == "f" and labels.size == count and len(np.unique(labels)) > classes:
-            return codes, f"{where}, in deciles"
-        return (codes, f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0")
+            return labels, None, f"{where} is of no use: {str(error).rstrip('.')}"
+        known, classes = int((codes != UNLABELLED).sum()), int(codes.max()) + 1
+        if known < 2:
+            return labels, None, f"{where} marks the samples as unlabelled"
+        if self._choices.labels is None and known > 10 and classes == known:
+            return labels, None, f"{where} is different for every sample, like an index"
+        if labels.dtype.kind == "f" and labels.size == count and len(np.unique(labels[codes != UNLABELLED])) > classes:
+            note = f"{where}, in deciles"
+        else:
+            note = f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0"
+        return labels, codes, note + f"; I(T;Y) is measured on the {known:,} samples that have one" * (known < count)
 
 
-def record(
-    runner: Runner,
-    plan: Plan,
-    batches: Probe | Sequence[Batch],
-    seed: int,
-    statistics: norms.Statistics,
-    *,
-    with_labels: bool = False,
-    twice: bool = True,
-) -> tuple[Recorder, dict[str, torch.Tensor]]:
-    """Pass the batches in eval mode, and return what was recorded with the second passes of the random layers.
-
-    A BatchNorm that is still warming up first takes its statistics from these batches. If the steps draw
-    random numbers, and `twice` is set, they are passed again with other ones.
-
-    Args:
-        runner: How the model is run.
-        plan: What is read.
-        batches: The probe.
-        seed: Fixes the steps' random numbers.
-        statistics: BatchNorm statistics to use in place of the model's own.
-        with_labels: Whether to read the labels too.
-        twice: Whether to look for random layers.
-    """
-    model, statistics = runner.model, dict(statistics)
-    with Sandbox(model, runner.others) as sandbox:
-
-        def begin() -> list[str]:
-            sandbox.rewind()
-            norms.load_statistics(model, statistics)
-            cold = norms.cold_norms(model)
-            model.eval()
-            return cold
-
-        if cold := begin():
-            norms.start_averaging(model, cold)
-            Recorder(runner, plan).record(_with_variance(batches, plan), sandbox.random, seed)
-            statistics |= norms.read_statistics(model, cold)
-            begin()
-        first = Recorder(runner, plan, with_labels=with_labels).record(batches, sandbox.random, seed)
-        if not (twice and first.drew):
-            return first, {}
-        begin()
-        again = Recorder(runner, plan).record(batches, sandbox.random, seed, repeat=1).layers
-        return first, {name: t for name, t in again.items() if _differ(first.layers.get(name), t)}
+def _same_labels(runner: Runner, plan: Plan, first: list[Batch], wanted: Recorder, given: Recorder) -> bool:
+    """Whether the labels that were `given` are those of a plan whose samples pass alone, and whose loss takes all."""
+    labels = wanted.labels
+    if plan.labels.asks_step:
+        target, taken = targets.ask_step(runner, plan, first, 0)
+        if not taken.all():
+            return False
+        labels = labels if target is None else target
+    if labels is None or given.labels is None:
+        return labels is None
+    return np.array_equal(labels, given.labels) and plan.labels.ignored not in labels.tolist()
 
 
-def _with_variance(batches: Probe | Sequence[Batch], plan: Plan) -> Iterator[Batch]:
-    """The batches of several samples, or all if there are none. One sample has no variance to normalise by."""
-    several = (batch for batch in batches if count_samples(batch, plan.batch_axis) > 1)
-    first = next(several, None)
-    return iter(batches) if first is None else itertools.chain([first], several)
-
-
-def _traced(probe: Probe) -> Iterator[Batch]:
-    """The first batch, and then batches of other sizes, which tell a batch axis from a time axis as long."""
-    for first in itertools.islice(probe, 1):
-        yield first
-        smaller = probe.regroup(range(first.size - 1)) if first.size and first.size > 2 else None
-        yield from itertools.islice(probe, 1, 4) if smaller is None else [smaller]
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two layers differ by no more than another batch size's rounding in bfloat16 would explain."""
+    return first.shape == second.shape and bool((first - second).norm() <= 0.03 * (first - first.mean(0)).norm())
 
 
 def _in_parts(plan: Plan, trial: Recorder, samples: int) -> list[Plan]:
@@ -214,11 +252,12 @@ def _in_parts(plan: Plan, trial: Recorder, samples: int) -> list[Plan]:
     return parts
 
 
-def _differ(first: torch.Tensor | None, second: torch.Tensor) -> bool:
-    """Whether two passes differ by more than a GPU's unordered sums would explain."""
-    if first is None or first.shape != second.shape:
-        return False
-    return bool((first - second).norm() > 1e-4 * (first - first.mean(0)).norm())
+def _grouped(texts: Mapping[str, str]) -> dict[str, str]:
+    """For each text, the layers that have it."""
+    names = defaultdict(list)
+    for name, text in texts.items():
+        names[text].append(name)
+    return {text: ", ".join(some) for text, some in names.items()}
 
 
 def _explain(refusals: dict[str, str]) -> str:

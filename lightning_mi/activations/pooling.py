@@ -7,13 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_mi.activations.batches import copy_batch
-from lightning_mi.activations.padding import Padding, mask_of, unpack
-from lightning_mi.activations.tracing.taps import Tap
+from lightning_mi.activations.batches import copy_batch, spell
+from lightning_mi.activations.layouts import Step, Tap
+from lightning_mi.activations.padding import Real, mask_of, unpack
 
 Pool = str | Callable[[torch.Tensor], torch.Tensor] | None
 
 _NAMES = ("flatten", "mean", "first", "last")
+# A History stores these words, and a curve goes on only under the same ones.
+UNPOOLED, GRID, BY_FUNCTION = "not pooled", "averaged to a grid", "by the pool= function"
+_WORDS: dict[Any, str] = {
+    "flatten": "positions side by side",
+    "mean": "mean over positions",
+    "first": "first position",
+    "last": "last position",
+}
+# These mean what they meant in format 1, which stored no poolings, knew fewer masks and took rows as they came.
+FORMAT_1_POOLINGS = frozenset([UNPOOLED, GRID, BY_FUNCTION, *_WORDS.values()])
 # By the number of spatial axes, the most cells along each.
 _GRIDS = {1: 4, 2: 4, 3: 2}
 # A layer with more units than this is projected to this many.
@@ -28,37 +38,94 @@ def check_pool(pool: Pool) -> None:
         raise ValueError(f"pool must be one of {_NAMES}, a callable or None, not {pool!r}.")
 
 
-def pooled(value: Any, tap: Tap, pool: Pool, padding: Padding, samples: int) -> torch.Tensor:
-    """`value` as (samples, d) floats on its own device, which may share its memory.
+class NoRowsError(ValueError):
+    """A tensor does not have the rows of a batch's samples."""
+
+
+def rows_first(value: Any, axis: int, pool: Pool) -> tuple[torch.Tensor, Real | None]:
+    """A layer as a real, dense tensor whose first axis was `axis`, and its mask if it was packed or nested."""
+    real = None
+    if isinstance(value, torch.Tensor) and not value.is_nested:
+        tensor = value if callable(pool) else value.movedim(axis, 0)
+    else:
+        tensor, lengths = unpack(value)
+        real = Real(mask_of(lengths, tensor.shape[1]), "the packed lengths")
+    if callable(pool):
+        tensor, real = torch.as_tensor(pool(copy_batch(tensor))), None
+    return (torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor).detach(), real
+
+
+def pooled(value: Any, tap: Tap, pool: Pool, step: Step) -> tuple[torch.Tensor, str]:
+    """`value` as (samples, d) floats in the batch's order, which may share its memory; and how it was pooled.
 
     By default a conv map is averaged down to at most 4×4, and a sequence is the mean of its real positions.
     """
-    real = None
-    if isinstance(value, torch.Tensor) and not value.is_nested:
-        tensor = value if callable(pool) else value.movedim(tap.batch_axis or 0, 0)
-    else:
-        tensor, lengths = unpack(value)
-        real = mask_of(lengths, tensor.shape[1])
-    if callable(pool):
-        tensor = torch.as_tensor(pool(copy_batch(tensor)))
-    if tensor.shape[:1] != (samples,):
-        raise ValueError(
-            f"Its shape {tuple(tensor.shape)} does not have a row for each of {samples} samples. "
+    tensor, real = rows_first(value, tap.layout.axis, pool)
+    owners = tap.layout.owners(len(tensor), step) if tensor.dim() else None
+    if owners is None:
+        raise NoRowsError(
+            f"Its shape {tuple(tensor.shape)} does not have a row for each of {step.samples} samples. "
             "Give pool= a function that makes one."
         )
-    tensor = torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
-    wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-    if tensor.dim() <= 2 or pool == "flatten" or callable(pool):
-        return tensor.detach().to(wide).reshape(samples, -1)
-    units_first = tensor if tap.channels_first and real is None else tensor.movedim(-1, 1)
-    if real is None and tensor.dim() == 3:
-        real = padding.real(samples, units_first.shape[2])
-    is_map = pool is None and real is None and (tap.channels_first or tensor.dim() > 3)
+    pool = "flatten" if pool is None and tap.keeps_positions else pool
+    if tensor.dim() <= 2 or callable(pool):
+        rows, how = _wide(tensor).reshape(len(tensor), -1), BY_FUNCTION if callable(pool) else UNPOOLED
+    else:
+        rows, how = _each_row(tensor, tap, pool, *((real, 1) if real else _mask_for(tensor, tap, owners, step)))
+    if tap.layout.kind == "plain":
+        return rows, how
+    rows, joining = _each_sample(rows, tap, None if callable(pool) else pool, owners, step)
+    return rows, joining if how == UNPOOLED else f"{how}, then {joining}"
+
+
+def _mask_for(tensor: torch.Tensor, tap: Tap, owners: torch.Tensor, step: Step) -> tuple[Real | None, int]:
+    """The mask of a layer's rows, and the axis that it is about."""
+    axis, found = 2 if tap.channels_first else 1, None
+    if tap.masked:
+        axis, (mask, source) = tap.masked.axis, step.padding.of_batch[tap.masked.mask]
+        found = Real(tap.masked.carried(mask, tensor.shape[axis])[owners], source)
+    if tensor.dim() > 3 or (tap.masked and tap.masked.backwards):
+        return found, axis
+    return step.padding.declared(len(tensor), tensor.shape[axis], found), axis
+
+
+def _each_row(tensor: torch.Tensor, tap: Tap, pool: Pool, real: Real | None, axis: int) -> tuple[torch.Tensor, str]:
+    """(rows, …) with positions to (rows, d)."""
+    is_map = pool is None and (tensor.dim() > 3 or (tap.channels_first and real is None))
     height, pieces = max(_PIECE // max(tensor[0].numel(), 1), 1), []
-    for rows in (slice(start, start + height) for start in range(0, samples, height)):
-        piece = units_first[rows].detach().to(wide)
-        pieces.append(_grid(piece) if is_map else _along(piece, None if real is None else real[rows], pool))
-    return torch.cat(pieces).reshape(samples, -1)
+    for rows in (slice(start, start + height) for start in range(0, len(tensor), height)):
+        piece = _wide(tensor[rows])
+        if real is not None:
+            piece = _along(piece, axis, real.mask[rows], pool)
+        if piece.dim() > 2 and pool != "flatten":
+            piece = piece if tap.channels_first else piece.movedim(-1, 1)
+            piece = _grid(piece) if is_map else _along(piece.flatten(2), 2, None, pool)
+        pieces.append(piece.flatten(1))
+    how = GRID if is_map and real is None else _WORDS[pool or "mean"]
+    return torch.cat(pieces), how + (f", where real by {real.source}" if real else "")
+
+
+def _each_sample(
+    rows: torch.Tensor, tap: Tap, pool: Pool, owners: torch.Tensor, step: Step
+) -> tuple[torch.Tensor, str]:
+    """(rows, d) to (samples, d)."""
+    if tap.layout.kind == "joined":
+        # On the host, where the order of a sum is fixed.
+        sums = rows.new_zeros(step.samples, rows.shape[1], device="cpu").index_add_(0, owners, rows.cpu())
+        source = spell(tap.layout.source.path)  # type: ignore[union-attr]
+        return sums / owners.bincount()[:, None], f"mean over each sample's rows by {source}"
+    grouped = rows[owners.argsort(stable=True).to(rows.device)].unflatten(0, (step.samples, -1))
+    if tap.layout.kind == "sorted" or tap.has_views:
+        return grouped[:, 0], "first view of each sample" if tap.has_views else "put back in the batch's order"
+    found = next((real for real in step.padding.of_batch.values() if real.mask.shape == grouped.shape[:2]), None)
+    real = step.padding.declared(*grouped.shape[:2], found)
+    how = "each sample's rows side by side" if pool == "flatten" else f"{pool or 'mean'} of each sample's rows"
+    grouped = _along(grouped, 1, real.mask if real else None, pool)
+    return grouped.flatten(1), how + (f", where real by {real.source}" if real else "")
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def projected(rows: torch.Tensor, seed: int) -> torch.Tensor:
@@ -89,12 +156,11 @@ def _grid(maps: torch.Tensor) -> torch.Tensor:
     return maps
 
 
-def _along(sequences: torch.Tensor, real: torch.Tensor | None, pool: Pool) -> torch.Tensor:
-    """(samples, units, positions…) to (samples, units), by the mean or an end of the real positions."""
-    sequences = sequences.flatten(2)
-    real = sequences.new_ones(sequences.shape[::2], dtype=torch.bool) if real is None else real
-    real = real.to(sequences.device)[:, None]
+def _along(tensor: torch.Tensor, axis: int, real: torch.Tensor | None, pool: Pool) -> torch.Tensor:
+    """The mean or an end of the real positions along an axis; or for "flatten" all, with 0 for the padding."""
+    shape = [side if place in (0, axis) else 1 for place, side in enumerate(tensor.shape)]
+    real = tensor.new_ones(shape, dtype=torch.bool) if real is None else real.to(tensor.device).reshape(shape)
     if pool in ("first", "last"):
-        rank = real.cumsum(2)
-        real = real & (rank == (1 if pool == "first" else rank[..., -1:]))
-    return sequences.where(real, 0).sum(2) / real.sum(2).clamp(min=1)
+        real = real & (real.cumsum(axis) == (1 if pool == "first" else real.sum(axis, keepdim=True)))
+    tensor = tensor.where(real, 0)
+    return tensor if pool == "flatten" else tensor.sum(axis) / real.sum(axis).clamp(min=1)

@@ -1,38 +1,39 @@
-"""One pass over the batches, with hooks that pool each layer as it is computed."""
+"""Passes over the batches that pool each layer as it is computed."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from lightning_mi.activations.batches import Batch, count_samples, first_tensor, tensors
-from lightning_mi.activations.modules import named_modules
-from lightning_mi.activations.padding import Padding
-from lightning_mi.activations.pooling import pooled, projected
+from lightning_mi.activations import norms
+from lightning_mi.activations.batches import Batch, Probe, count_samples
+from lightning_mi.activations.layouts import Spot, Step
+from lightning_mi.activations.pooling import NoRowsError, pooled, projected
+from lightning_mi.activations.reader import Reader
 from lightning_mi.activations.runner import Runner
-from lightning_mi.activations.sandbox import StepEnded
+from lightning_mi.activations.sandbox import Sandbox
 from lightning_mi.activations.sandbox.randomness import RandomStates
 from lightning_mi.activations.tracing.labelling import as_array
-from lightning_mi.activations.tracing.lineage import Lineage
-from lightning_mi.activations.tracing.losses import LossWatcher
 from lightning_mi.activations.tracing.plan import Plan
-from lightning_mi.activations.tracing.taps import Tap
 from lightning_mi.resources import is_out_of_memory
 
 
 class Recorder:
-    """Runs a plan. Its hooks exist only inside `record`.
+    """One pass of a plan.
 
     Attributes:
         layers: (n, d) activations by layer.
         widths: The units of each layer before any projection.
+        poolings: How each layer was pooled.
         problems: By layer, why it is missing from `layers`.
-        labels: The n labels, if they were wanted and the plan has any.
+        partial: Those of the missing layers that do not see every sample.
+        labels: The n labels in the batches, if they were wanted and the plan has any.
+        scores: The model's unpooled output, if the plan holds it against the loss.
+        first_loss: How many rows the first step gave, and the input and target of its loss.
         drew: Whether the first step drew random numbers.
     """
 
@@ -40,100 +41,136 @@ class Recorder:
         self._runner, self._plan, self._with_labels = runner, plan, with_labels
         self.layers: dict[str, torch.Tensor] = {}
         self.widths: dict[str, int] = {}
+        self.poolings: dict[str, str] = {}
         self.problems: dict[str, str] = {}
+        self.partial: set[str] = set()
         self.labels: np.ndarray | None = None
+        self.scores: torch.Tensor | None = None
+        self.first_loss: tuple[int, torch.Tensor, torch.Tensor] | None = None
         self.drew = False
+        judged = plan.scores is not None and any(tap.name in plan.outputs for tap in plan.taps)
+        # No layer has an empty name.
+        self._taps = [*plan.taps, replace(plan.scores, name="")] if plan.scores and judged else plan.taps
 
     def record(self, batches: Iterable[Batch], random: RandomStates, seed: int, repeat: int = 0) -> "Recorder":
         """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""
+        plan, runner, self._seed = self._plan, self._runner, seed
+        read_labels = plan.labels.from_batch if self._with_labels else None
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
-        widths: dict[str, set[int]] = defaultdict(set)
-        labels, self._seed = [], seed
+        self._widths: dict[str, set[int]] = defaultdict(set)
+        labels = []
         random.seed(seed)
-        with ExitStack() as stack:
-            stack.enter_context(self._runner.running())
-            self._hook(stack)
-            for index, batch in enumerate(batches):
+        with Reader(runner, plan.route, (tap.spot for tap in self._taps), self._read) as self._reader:
+            for index, (batch, kept) in enumerate(plan.steps(batches)):
                 random.seed(seed, index)
-                data = self._runner.prepare(batch)
+                data = runner.prepare(batch)
                 if repeat:
                     random.seed(seed, index, repeat)
                 before = random.read() if index == 0 else []
-                labels.append(self._step(Batch(data, batch.size), index))
-                self.drew = random.differ_from(before) if index == 0 else self.drew
-                for tap in self._plan.taps:
+                labels += [as_array(read_labels(data))[kept]] if read_labels else []
+                self._found: dict[str, torch.Tensor] = {}
+                samples = count_samples(Batch(data, batch.size), plan.route.batch_axis)
+                checked = index == 0 and self._taps is not plan.taps and not plan.alone
+                step = self._reader.run(data, samples, index, plan.labels.loss if checked else None)
+                if index == 0:
+                    self.drew, self.first_loss = random.differ_from(before), step.loss and (samples, *step.loss)
+                for tap in self._taps:
                     if tap.name in self._found:
-                        widths[tap.name].add(self.widths[tap.name])
-                        parts[tap.name].append(self._found[tap.name])
-                    else:
-                        self.problems.setdefault(tap.name, "It does not run on every batch.")
-        for name, some in widths.items():
-            if len(some) > 1:
-                self.problems.setdefault(name, "Its width differs between batches. Use pool='mean'.")
-        for tap in self._plan.taps:
+                        parts[tap.name].append(self._found[tap.name][kept])
+                    elif tap.name not in self.problems:
+                        self.problems[tap.name] = "It does not run on every batch."
+                        self.partial.add(tap.name)
+        for tap in self._taps:
+            if len(self._widths[tap.name]) > 1:
+                self.problems.setdefault(tap.name, "Its width differs between batches. Give pool= a function.")
             if tap.name not in self.problems:
                 self.layers[tap.name] = torch.cat(parts.pop(tap.name))
-        self.labels = None if any(part is None for part in labels) else np.concatenate(labels)  # type: ignore[arg-type]
+        self.scores, _ = self.layers.pop("", None), self.problems.pop("", None)
+        self.labels = np.concatenate(labels) if labels else None
         return self
 
-    def _hook(self, stack: ExitStack) -> None:
-        modules = named_modules(self._runner.model)
-        for name in {tap.module for tap in self._plan.taps} | set(self._plan.padders):
-            taps = [tap for tap in self._plan.taps if tap.module == name]
-            enter = partial(self._enter, name, [tap for tap in taps if tap.at_input])
-            leave = partial(self._exit, name, [tap for tap in taps if not tap.at_input])
-            stack.callback(modules[name].register_forward_pre_hook(enter, with_kwargs=True).remove)
-            stack.callback(modules[name].register_forward_hook(leave).remove)
+    def leave_out_partial(self) -> list[str]:
+        """Forget the layers that do not see every sample, such as routed experts, and name them."""
+        return [name for name in list(self.problems) if name in self.partial and self.problems.pop(name)]
 
-    def _step(self, batch: Batch, index: int) -> np.ndarray | None:
-        source = self._plan.labels
-        self._samples, self._padding = count_samples(batch, self._plan.batch_axis), Padding(batch.data)
-        self._calls: Counter[str] = Counter()
-        self._found: dict[str, torch.Tensor] = {}
-        self._waiting = {tap.name for tap in self._plan.taps}
-        self._loss = source.loss if self._with_labels else None
-        self._lineage = Lineage(self._runner.model, tensors(batch.data), self._samples) if self._plan.reorders else None
-        self._watcher = LossWatcher(self._lineage, self._leave_if_done)
-        labels = as_array(source.from_batch(batch.data)) if self._with_labels and source.from_batch else None
-        # A step that is left in time reaches neither a loss nor a backward pass, so it needs no watching.
-        watch = self._loss is not None or self._plan.reorders or not self._plan.may_leave
-        try:
-            with suppress(StepEnded), self._watcher if watch else nullcontext():
-                self._runner.run(batch.data, index)
-        except Exception as error:
-            if not self._watcher.targets or is_out_of_memory(error):
-                raise
-        if self._loss is not None and self._loss < len(self._watcher.targets):
-            return as_array(self._watcher.targets[self._loss].values)
-        return labels
+    def _read(self, spot: Spot, value: Any, step: Step) -> None:
+        for tap in (tap for tap in self._taps if tap.spot == spot):
+            # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
+            try:
+                rows, how = pooled(value, tap, self._plan.pool if tap.name else "flatten", step)
+                self.widths[tap.name] = rows.shape[1]
+                self._widths[tap.name].add(rows.shape[1])
+                self.poolings.setdefault(tap.name, how)
+                rows = projected(rows, self._seed) if self._plan.projects else rows
+                # Always a copy: an in-place activation may overwrite the original next.
+                self._found[tap.name] = rows.to("cpu", copy=True)
+            except Exception as error:
+                if is_out_of_memory(error) and self._reader.may_leave:
+                    raise
+                self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
+                self.partial |= {tap.name} if isinstance(error, NoRowsError) else set()
 
-    def _enter(self, name: str, taps: list[Tap], module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._calls[name] += 1
-        if name in self._plan.padders:
-            self._padding.note(module, args, kwargs, self._plan.padders[name])
-        self._read(name, taps, lambda: first_tensor((args, kwargs)))
 
-    def _exit(self, name: str, taps: list[Tap], module: nn.Module, args: Any, output: Any) -> None:
-        self._read(name, taps, lambda: first_tensor(output))
+def record(
+    runner: Runner,
+    plan: Plan,
+    batches: Probe | Sequence[Batch],
+    seed: int,
+    statistics: norms.Statistics,
+    *,
+    with_labels: bool = False,
+    twice: bool = True,
+    warm: bool = True,
+) -> tuple[Recorder, dict[str, torch.Tensor]]:
+    """Pass the batches in eval mode, and return what was recorded with the second passes of the random layers.
 
-    def _read(self, name: str, taps: list[Tap], value: Callable[[], Any]) -> None:
-        for tap in taps:
-            if tap.number in (None, self._calls[name]):
-                self._waiting.discard(tap.name)
-                # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
-                try:
-                    rows = pooled(value(), tap, self._plan.pool, self._padding, self._samples)
-                    self.widths[tap.name] = rows.shape[1]
-                    # Always a copy: an in-place activation may overwrite the original next.
-                    rows = (projected(rows, self._seed) if self._plan.projects else rows).to("cpu", copy=True)
-                    self._found[tap.name] = self._lineage.in_batch_order(rows) if self._lineage else rows
-                except Exception as error:
-                    if is_out_of_memory(error) and self._plan.may_leave:
-                        raise
-                    self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
-        self._leave_if_done()
+    A BatchNorm that is still warming up first takes its statistics from these batches. If the steps draw
+    random numbers, and `twice` is set, they are passed again with other ones.
 
-    def _leave_if_done(self) -> None:
-        labelled = self._loss is None or self._loss < len(self._watcher.targets)
-        if self._plan.may_leave and labelled and not self._waiting:
-            raise StepEnded
+    Args:
+        runner: How the model is run.
+        plan: What is read.
+        batches: The probe.
+        seed: Fixes the steps' random numbers.
+        statistics: BatchNorm statistics to use in place of the model's own.
+        with_labels: Whether to read the labels too.
+        twice: Whether to look for random layers.
+        warm: Whether to take such statistics.
+    """
+    model, statistics = runner.model, dict(statistics)
+    with Sandbox(model, runner.others) as sandbox:
+
+        def begin() -> list[str]:
+            sandbox.rewind()
+            norms.load_statistics(model, statistics)
+            cold = norms.cold_norms(model)
+            model.eval()
+            return cold
+
+        if (cold := begin()) and warm:
+            norms.start_averaging(model, cold)
+            # Copies of one sample have no variance either, so these batches pass whole.
+            whole = replace(plan, alone=False)
+            Recorder(runner, whole).record(_with_variance(batches, plan), sandbox.random, seed)
+            statistics |= norms.read_statistics(model, cold)
+            begin()
+        first = Recorder(runner, plan, with_labels=with_labels).record(batches, sandbox.random, seed)
+        if not (twice and first.drew):
+            return first, {}
+        begin()
+        again = Recorder(runner, plan).record(batches, sandbox.random, seed, repeat=1).layers
+        return first, {name: t for name, t in again.items() if _differ(first.layers.get(name), t)}
+
+
+def _with_variance(batches: Probe | Sequence[Batch], plan: Plan) -> Iterator[Batch]:
+    """The batches of several samples, or all if there are none. One sample has no variance to normalise by."""
+    several = (batch for batch in batches if count_samples(batch, plan.route.batch_axis) > 1)
+    first = next(several, None)
+    return iter(batches) if first is None else itertools.chain([first], several)
+
+
+def _differ(first: torch.Tensor | None, second: torch.Tensor) -> bool:
+    """Whether two passes differ by more than a GPU's unordered sums would explain."""
+    if first is None or first.shape != second.shape:
+        return False
+    return bool((first - second).norm() > 1e-4 * (first - first.mean(0)).norm())

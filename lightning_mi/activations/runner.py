@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_mi.activations.batches import Batch, copy_batch
 from lightning_mi.activations.modules import device_of
+from lightning_mi.activations.sandbox import StepEnded
 
 
 class Runner:
@@ -19,10 +20,12 @@ class Runner:
         name: What messages call this way, such as "validation_step".
         is_guess: Whether it is only a last resort. Its use is then announced, and its failure is not.
         others: Objects beside the model that a step can change.
+        goes_on: Asked at each backward pass or update, none of which is carried out: whether the step may go on.
     """
 
     is_guess = False
     others: Iterable[Any] = ()
+    goes_on: Callable[[], bool] | None = None
 
     def __init__(self, model: nn.Module, step: Callable[[Any, Any], Any] | None = None) -> None:
         self.model, self._step = model, step or call_model
@@ -44,6 +47,11 @@ class Runner:
     def run(self, data: Any, index: int) -> Any:
         """One step."""
         return self._step(self.model, data)
+
+    def at_update(self, *given: Any) -> None:
+        """Stands in for a backward pass or an optimiser's step."""
+        if self.goes_on is None or not self.goes_on():
+            raise StepEnded(*given)
 
     def loss(self, data: Any, index: int) -> torch.Tensor:
         """The loss of one step, for its gradients."""

@@ -1,22 +1,30 @@
-"""What to read from each step, decided once from a trace."""
+"""What to read from each step, decided once from a trace and the experiments."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
-import torch
-
-from lightning_mi.activations.batches import Batch, copy_batch, count_samples, first_tensor, tensors
-from lightning_mi.activations.modules import named_modules
+from lightning_mi.activations.batches import Batch, count_samples, tensors
+from lightning_mi.activations.layouts import Layout, Tap
+from lightning_mi.activations.modules import is_weight_layer
+from lightning_mi.activations.norms import Statistics
 from lightning_mi.activations.padding import reveals_padding
-from lightning_mi.activations.pooling import Pool
+from lightning_mi.activations.pooling import WIDEST, Pool
+from lightning_mi.activations.reader import Route
 from lightning_mi.activations.runner import Runner
-from lightning_mi.activations.sandbox import Sandbox, sharded_modules
+from lightning_mi.activations.samples import links_samples, take
+from lightning_mi.activations.sandbox import Sandbox
+from lightning_mi.activations.tracing import selection
+from lightning_mi.activations.tracing.bench import Bench
 from lightning_mi.activations.tracing.labelling import Labels, LabelSource, find_labels
-from lightning_mi.activations.tracing.lineage import Lineage
-from lightning_mi.activations.tracing.selection import Layers, default_taps, named_taps
-from lightning_mi.activations.tracing.taps import Tap, make_tap
-from lightning_mi.activations.tracing.trace import Trace, trace_step
+from lightning_mi.activations.tracing.masks import find_masks
+from lightning_mi.activations.tracing.rows import Answer, Ownership, find_rows, mixes_at_times
+from lightning_mi.activations.tracing.selection import Layers, Place
+from lightning_mi.activations.tracing.trace import Seen, Trace
+
+NO_ROWS = "with no row for each sample"
+_NO_DATA = "since they do not depend on the input"
+_OTHER_ROWS = "since their rows are mixed or reordered (name them in layers= to measure them, slowly)"
 
 
 @dataclass(frozen=True)
@@ -24,85 +32,177 @@ class Plan:
     """The layers and labels to read.
 
     Attributes:
-        taps: The layers, in execution order.
-        skipped: Layers that were asked for but have no row for each sample.
+        taps: The layers, in execution order, with the model's output last.
+        skipped: For each layer that is left out, why.
         pool: How they are pooled.
         labels: Where the labels come from.
-        padders: The modules that reveal padding, and whether each one's input has time first.
-        batch_axis: The batch's own sample axis, for when nothing else in it gives its size.
-        may_leave: Whether a step can be left once all is in hand.
-        reorders: Whether the step sorts its samples, which each pass must then undo.
+        route: What to note on the way through a step.
+        alone: Whether the step mixes or reorders samples, so that each must pass in a batch of its own copies.
+        coupled: The layers whose rows also depend on the rest of the batch.
+        outputs: The names of the layers that are the model's output.
+        scores: That output, if it is one short vector a sample, which can be held against the labels.
+        gate: The last module output before the loss, whose gradient tells which rows the loss takes.
         projects: Whether very wide layers are projected, to bound memory.
     """
 
     taps: list[Tap]
-    skipped: list[str]
+    skipped: dict[str, str]
     pool: Pool
     labels: LabelSource
-    padders: dict[str, bool]
-    batch_axis: int
-    may_leave: bool
-    reorders: bool
+    route: Route
+    alone: bool = False
+    coupled: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    scores: Tap | None = None
+    gate: Tap | None = None
     projects: bool = False
 
-
-def make_plan(runner: Runner, batches: Iterable[Batch], layers: Layers, pool: Pool, labels: Labels) -> Plan:
-    """Trace the first of `batches`. If a layer there is as long as the batch is wide, try the next ones too."""
-    with Sandbox(runner.model, runner.others) as sandbox:
-        plan = None
+    def steps(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, slice]]:
+        """The batch of each step, and which of its rows to keep."""
+        axis = self.route.batch_axis
         for batch in batches:
-            try:
-                other = _plan_from(sandbox, runner, batch, layers, pool, labels)
-            except Exception:
-                # Later batches only settle a doubt, and a model may insist on its usual batch size.
-                if plan is None:
-                    raise
+            if not self.alone:
+                yield batch, slice(None)
                 continue
-            if not any(tap.square for tap in other.taps):
-                return other
-            plan = plan or other
-    if plan is None:
+            samples = count_samples(batch, axis)
+            for row in range(samples):
+                # Any blend of a sample with itself is that sample. One copy would lose its axis to `squeeze()`.
+                yield batch._replace(data=take(batch.data, [row, row], samples, axis), size=2), slice(1)
+
+
+def make_plan(
+    runner: Runner,
+    batches: Iterable[Batch],
+    layers: Layers,
+    pool: Pool,
+    labels: Labels,
+    statistics: Statistics | None = None,
+) -> Plan:
+    """Trace the first of `batches`, and run the experiments on it."""
+    batch = next(iter(batches), None)
+    if batch is None:
         raise ValueError("There are no samples to measure. Give at least 2.")
-    return plan
-
-
-def _plan_from(sandbox: Sandbox, runner: Runner, batch: Batch, layers: Layers, pool: Pool, labels: Labels) -> Plan:
-    sandbox.rewind()
-    sandbox.random.seed(0)
-    runner.model.eval()
-    with runner.running():
-        data = runner.prepare(batch)
-        before = copy_batch(data)
-        lineage = Lineage(runner.model, tensors(data), count_samples(Batch(data, batch.size)))
-        trace = trace_step(named_modules(runner.model), lambda data: runner.run(data, 0), data, lineage)
-    axis = _batch_axis(trace, before)
-    samples = count_samples(Batch(before, batch.size), axis)
-    taps = default_taps(trace, samples) if layers is None else named_taps(runner.model, trace, layers, samples)
-    usable = [tap for tap in taps if tap.batch_axis is not None or callable(pool)]
-    if not usable and any(call.output and call.output.mixed for call in trace.calls):
-        raise ValueError("it blends its samples, as mixup does, so no activation belongs to one of them.")
-    if not usable:
-        raise ValueError(
-            f"The step calls no {'module' if layers is None else 'chosen module'} whose output has a row for each "
-            f"of the batch's {samples} samples. Pass forward=lambda module, batch: ... to run the model on one "
-            "view of each sample, or layers= with a pool= function."
-        )
+    with Sandbox(runner.model, runner.others) as sandbox:
+        bench = Bench(sandbox, runner, batch, statistics or {})
+        trace, ownership = bench.trace, find_rows(bench, pool)
+        if callable(pool):
+            # Whether the function makes a row for each sample is for the first pass to say.
+            ownership.assume_plain(trace.seen if layers is not None or not ownership.rows else ())
+        source = find_labels(labels, trace, bench.data, ownership.samples)
+        places, skipped, output, alone = _choose(bench, ownership, runner, layers, pool, source)
+        taps = {_tap(trace, ownership, place, output, source, alone): place.seen for place in places}
+        masks, masked = ([], list(taps)) if callable(pool) else find_masks(bench, ownership, taps)
+    source = find_labels(labels, trace, bench.data, ownership.samples, [mask.path for mask in masks])
+    scores = gate = None
+    if output is not None:
+        if source.origins or source.from_batch:
+            scores = _scores(_tap(trace, ownership, output, output, source, alone), output.seen, ownership.samples)
+        hooked = (seen.producer for seen in output.seen.ancestry() if seen in ownership.rows)
+        if call := next((call for call in hooked if call and call.returns_tensor), None):
+            gate = _tap(trace, ownership, selection.place_at(trace, call), None, source, alone)
     padders = {
-        call.name: call.output is not None and make_tap(trace, call, call.output, samples).batch_axis == 1
+        call.name: call.output in ownership.rows and ownership.rows[call.output].layout.axis == 1
         for call in trace.calls
         if reveals_padding(call.module)
     }
-    skipped = [tap.name for tap in taps if tap not in usable]
-    may_leave = all(tap.number for tap in usable) and not sharded_modules(runner.model)
-    return Plan(
-        usable, skipped, pool, find_labels(labels, trace, before, samples), padders, axis, may_leave, trace.reordered
-    )
+    used = dict.fromkeys(tap.layout.source for tap in (*masked, scores, gate) if tap)
+    route = replace(ownership.route, sources=tuple(filter(None, used)), masks=tuple(masks), padders=padders)
+    coupled = [place.name for place in places if ownership.answer(place.seen) not in (Answer.OWN, Answer.NOTHING)]
+    outputs = tuple(place.name for place in places if output and place.seen is output.seen)
+    return Plan(masked, skipped, pool, source, route, alone, () if alone else tuple(coupled), outputs, scores, gate)
 
 
-def _batch_axis(trace: Trace, data: Any) -> int:
-    """1 if the batch's main tensor reaches a time-first sequence module with its first two axes as they were."""
-    main = first_tensor(data)
-    call = next((call for call in trace.calls if hasattr(call.module, "batch_first")), None)
-    if not isinstance(main, torch.Tensor) or main.is_nested or call is None or call.input is None:
-        return 0
-    return int(not call.module.batch_first and main.dim() > 1 and call.input.shape[:2] == main.shape[:2])
+def _choose(
+    bench: Bench, ownership: Ownership, runner: Runner, layers: Layers, pool: Pool, labels: LabelSource
+) -> tuple[list[Place], dict[str, str], Place | None, bool]:
+    """The layers, why others are left out, the output, and whether each sample must pass alone."""
+    trace, samples = bench.trace, ownership.samples
+    # A conditional generator sees the labels and nothing else of a sample.
+    has_more = any(seen.computed and seen.origins - labels.origins for seen in ownership.rows)
+
+    def is_input(seen: Seen) -> bool:
+        only_labels = has_more and seen.origins and seen.origins <= labels.origins
+        return seen in ownership.rows and ownership.sees_data(seen) and not only_labels
+
+    def is_mixed(seen: Seen) -> bool:
+        # Between linked samples, such as the nodes of one graph, passing messages is the model's work.
+        return ownership.answer(seen) is Answer.OTHERS and not _is_linked(bench, samples)
+
+    def is_unmixed(seen: Seen) -> bool:
+        return is_input(seen) and not is_mixed(seen)
+
+    output = selection.find_output(trace, labels.origins, is_input)
+    if output and is_mixed(output.seen) and _has_unmixed_call(trace, output.seen, is_unmixed):
+        output = selection.find_output(trace, labels.origins, is_unmixed)
+    if layers is None:
+        alone = output is not None and is_mixed(output.seen)
+        places, refused = selection.default_places(trace, is_input if alone else is_unmixed)
+        places = selection.spread_out(places)
+        if output is not None:
+            output = next((place for place in places if place.seen is output.seen), output)
+            places = [place for place in places if place.name != output.name and place is not output] + [output]
+    else:
+        named = selection.named_places(runner.model, trace, layers, output)
+        places = [place for place in named if place.seen in ownership.rows]
+        alone = any(is_mixed(place.seen) for place in places)
+        refused = [place for place in named if place not in places]
+    if not places:
+        raise ValueError(
+            f"The step calls no {'module' if layers is None else 'chosen module'} whose output depends on the batch "
+            f"and has a row for each of its {samples} samples. Pass forward=lambda module, batch: ... to run the "
+            "model on one view of each sample, or layers= with a pool= function."
+        )
+    alone = alone or (not _is_linked(bench, samples) and mixes_at_times(bench, ownership, places[-1].seen, pool))
+
+    def reason(seen: Seen) -> str:
+        if seen in ownership.rows and not is_input(seen):
+            return _NO_DATA
+        return _OTHER_ROWS if is_mixed(seen) else NO_ROWS
+
+    kept = {place.seen for place in places}
+    return places, {place.name: reason(place.seen) for place in refused if place.seen not in kept}, output, alone
+
+
+def _is_linked(bench: Bench, samples: int) -> bool:
+    """Whether the batch has edges between its samples, as a list or as a matrix beside their features."""
+    shapes = [tuple(item.shape) for item in tensors(bench.data).values() if not getattr(item, "is_nested", True)]
+    has_matrix = (samples, samples) in shapes and any(len(shape) > 1 and shape[1] != samples for shape in shapes)
+    return has_matrix or links_samples(bench.data, samples)
+
+
+def _has_unmixed_call(trace: Trace, seen: Seen, is_unmixed: Callable[[Seen], bool]) -> bool:
+    """Whether the last weights before a tensor also ran on the samples as they are."""
+    made = (one.producer for one in seen.ancestry())
+    module = next((call.module for call in made if call and is_weight_layer(call.module)), None)
+    return any(call.module is module and call.output and is_unmixed(call.output) for call in trace.calls)
+
+
+def _tap(
+    trace: Trace, ownership: Ownership, place: Place, output: Place | None, labels: LabelSource, alone: bool
+) -> Tap:
+    seen, layout = place.seen, ownership.rows[place.seen].layout
+    layout = Layout(layout.axis) if alone and layout.kind == "sorted" else layout
+    entry = next((one for one in seen.ancestry() if not one.computed), None)
+    has_views = layout.kind == "tiles" and entry is not None and entry.shape[:1] == seen.shape[:1]
+    channels_first = place.channels_first and layout.axis == 0
+    keeps = False
+    if output is not None and (labels.origins or labels.from_batch):
+        # With one label a sample, the output's positions are what the loss chooses among.
+        last, final = output.seen, ownership.rows[output.seen].layout
+        is_scored = labels.loss is not None or labels.asks_step
+        if is_scored and final.kind == "blocks" and math.prod(last.shape[1:]) == 1:
+            keeps = layout.kind == "blocks" and seen.shape[0] == last.shape[0] and len(seen.shape) <= 2
+        elif is_scored and len(last.shape) > 2:
+            positions = _positions(last, output.channels_first)
+            is_one_each = math.prod(positions) == math.prod(last.shape)
+            keeps = seen is last or (is_one_each and _positions(seen, place.channels_first) == positions)
+    return Tap(place.name, place.spot, layout, channels_first, keeps, has_views)
+
+
+def _positions(seen: Seen, channels_first: bool) -> tuple[int, ...]:
+    """A shape without its axis of units."""
+    return (seen.shape[0], *seen.shape[2:]) if channels_first else seen.shape[:-1]
+
+
+def _scores(tap: Tap, seen: Seen, samples: int) -> Tap | None:
+    return tap if tap.layout.kind != "joined" and math.prod(seen.shape) <= samples * WIDEST else None

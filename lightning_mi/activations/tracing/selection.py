@@ -1,21 +1,26 @@
 """Choosing the layers from a trace."""
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
-from lightning_mi.activations.modules import RECURRENT, is_scripted, is_weight_layer, named_modules
-from lightning_mi.activations.tracing.taps import Tap, is_looped, make_tap
+from lightning_mi.activations.batches import Path
+from lightning_mi.activations.layouts import Spot
+from lightning_mi.activations.modules import CONVOLUTIONS, RECURRENT, ROOT_NAME, is_scripted, is_weight_layer, named_modules
 from lightning_mi.activations.tracing.trace import Call, Seen, Trace
 
 Layers = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
 
 _MOST_LAYERS = 12
 _FEWEST_LAYERS = 4
+# The second serves if a module has the first.
+_OUTPUT_NAMES = (ROOT_NAME, "the output")
 _SCRIPTED = (
     "{!r} is TorchScript, whose layers cannot be hooked. Train the module unscripted (torch.compile works), "
     "or choose layers= outside it."
@@ -36,7 +41,7 @@ def check_layers(model: nn.Module, layers: Layers) -> None:
         for pattern in _patterns(layers):
             stem = pattern.removesuffix(".input").partition(":")[0]
             found = [name for name in modules if name and (_matches(name, pattern) or _matches(name, stem))]
-            if not found:
+            if not found and pattern not in _OUTPUT_NAMES:
                 raise ValueError(f"layers={pattern!r} matches no module. {_listing(modules)}")
             chosen += found
     for name in chosen:
@@ -44,18 +49,37 @@ def check_layers(model: nn.Module, layers: Layers) -> None:
             raise ValueError(_SCRIPTED.format(name or type(model).__name__))
 
 
-def named_taps(model: nn.Module, trace: Trace, layers: Layers, samples: int) -> list[Tap]:
-    """The outputs of the modules that `layers` names, or the very taps that it names, in execution order."""
-    aliases = named_modules(model, aliases=True)
-    outputs = [(call, call.output, False) for call in trace.calls if call.name]
-    inputs = [(call, call.input, True) for call in trace.calls if call.name]
-    places = [place for place in outputs + inputs if place[1] is not None and _counts(trace, place[0])]
-    timed = sorted(places, key=lambda place: (place[1].time, -len(place[0].enclosing)))  # type: ignore[union-attr]
-    taps = [make_tap(trace, call, seen, samples, at_input=side) for call, seen, side in timed if seen]
+class Place(NamedTuple):
+    """A tensor under a layer's name, and the spot that the name means."""
 
-    def outputs_of(accepts: Callable[[str, nn.Module], bool]) -> set[Tap]:
+    name: str
+    spot: Spot
+    seen: Seen
+    channels_first: bool
+
+
+def place_at(trace: Trace, call: Call, *, at_input: bool = False) -> Place:
+    """The input or the output of a call, which must have one."""
+    seen, looped = call.input if at_input else call.output, trace.is_looped(call)
+    assert seen is not None
+    name = (call.name or ROOT_NAME) + ("" if looped or call.number == 1 else f":{call.number}") + ".input" * at_input
+    direct = at_input and is_weight_layer(call.module)
+    channels_first = isinstance(call.module, CONVOLUTIONS) if direct else trace.is_channels_first(seen)
+    spot = Spot("input" if at_input else "output", call.name, None if looped else call.number)
+    return Place(name, spot, seen, channels_first)
+
+
+def named_places(model: nn.Module, trace: Trace, layers: Layers, output: Place | None) -> list[Place]:
+    """The outputs of the modules that `layers` names, or the very places that it names, in execution order."""
+    aliases = named_modules(model, aliases=True)
+    calls = [call for call in trace.calls if call.name and trace.counts_as_layer(call)]
+    made = [(call, place_at(trace, call)) for call in calls if call.output]
+    made += [(call, place_at(trace, call, at_input=True)) for call in calls if call.input]
+    places = [place for call, place in sorted(made, key=lambda pair: (pair[1].seen.time, -len(pair[0].enclosing)))]
+
+    def outputs_of(accepts: Callable[[str, nn.Module], bool]) -> set[Place]:
         chosen = {id(module) for name, module in aliases.items() if name and accepts(name, module)}
-        return {tap for tap in taps if not tap.at_input and id(aliases[tap.module]) in chosen}
+        return {place for call, place in made if place.spot.kind == "output" and id(call.module) in chosen}
 
     if callable(layers):
         wanted = outputs_of(layers)
@@ -63,80 +87,164 @@ def named_taps(model: nn.Module, trace: Trace, layers: Layers, samples: int) -> 
         wanted = set()
         for pattern in _patterns(layers or ()):
             found = outputs_of(lambda name, _: _matches(name, pattern))  # noqa: B023
-            found = found or {tap for tap in taps if _matches(tap.name, pattern)}
+            found = found or {place for place in places if _matches(place.name, pattern)}
+            if not found and output and pattern in _OUTPUT_NAMES:
+                places.append(output._replace(name=pattern))
+                found = {places[-1]}
             if not found:
-                ran = {tap.module: aliases[tap.module] for tap in taps}
+                ran = {call.name: call.module for call in calls}
                 raise ValueError(f"layers={pattern!r} matches no module that the step calls. {_listing(ran)}")
             wanted |= found
-    return [tap for tap in taps if tap in wanted]
+    return [place for place in places if place in wanted]
 
 
-def default_taps(trace: Trace, samples: int) -> list[Tap]:
-    """At most twelve layers that tell a model's story, in execution order.
+def default_places(trace: Trace, accepts: Callable[[Seen], bool]) -> tuple[list[Place], list[Place]]:
+    """The layers that tell a model's story, in execution order; and those that were not accepted.
 
     They are the outputs of the outermost repeated blocks; outside those, the input of every weight layer
     but the first; and the outputs of RNNs, of sibling heads and of the last layer. If that makes fewer than
     four, or there are only two blocks, those that are mere containers (an `encoder` and a `decoder`) or
-    networks side by side (a student and a teacher) are opened.
+    networks side by side (a student and a teacher) are opened. A weight layer and its adapter count as one.
     """
-    blocks = _repeated_blocks(trace)
+    adapted = _adapted(trace)
+    units = [call for call in trace.calls if is_weight_layer(call.module) or call in adapted]
+    wrappers = adapted | {call for call in units if isinstance(call.module, nn.Linear | CONVOLUTIONS)}
+    units = [call for call in units if not wrappers.intersection(call.enclosing)]
+    blocks = _repeated_blocks(trace, {call.module for call in wrappers})
+    routed = _routed(trace)
+    refused: dict[Seen, Place] = {}
+
+    def around(blocks: set[Call], closed: set[Call]) -> dict[Seen, Place]:
+        found: dict[Seen, Place] = {}
+        for call, place in _around(trace, units, blocks, closed):
+            if not accepts(place.seen) or routed.intersection((call, *call.enclosing)):
+                refused.setdefault(place.seen, place)
+            elif place.name not in {other.name for other in found.values()}:
+                found.setdefault(place.seen, place)
+        return found
+
     closed = {call for call in blocks if not blocks.intersection(call.enclosing)}
-    found = _taps_around(trace, closed, closed, samples)
+    found = around(closed, closed)
     inner = {call for call in blocks - closed if len(blocks.intersection(call.enclosing)) == 1}
     opened = closed & {outer for call in inner for outer in call.enclosing}
     if len(found) < _FEWEST_LAYERS:
         inputs = Counter(call.input for call in closed)
         opened |= {call for call in closed if isinstance(call.module, nn.Sequential) or inputs[call.input] > 1}
     if len(found) < _FEWEST_LAYERS or len({call.name for call in closed}) == 2:
-        found = _taps_around(trace, closed | inner, closed - opened | inner, samples)
+        found = around(closed | inner, closed - opened | inner)
     if not found:
-        made = [(call, call.output) for call in trace.calls if call.output and call.output.producer is call]
-        found = {seen: make_tap(trace, call, seen, samples) for call, seen in made if _counts(trace, call)}
-    taps = [found[seen] for seen in sorted(found, key=lambda seen: seen.time)]
-    if len(taps) <= _MOST_LAYERS:
-        return taps
-    spread = np.linspace(0, len(taps) - 2, _MOST_LAYERS - 1).round().astype(int)
-    return [*(taps[place] for place in spread), taps[-1]]
+        made = [call for call in trace.calls if call.output and call.output.producer is call and accepts(call.output)]
+        found = {place.seen: place for place in (place_at(trace, call) for call in made if trace.counts_as_layer(call))}
+    return [found[seen] for seen in sorted(found, key=lambda seen: seen.time)], list(refused.values())
 
 
-def _repeated_blocks(trace: Trace) -> set[Call]:
+def spread_out(places: list[Place]) -> list[Place]:
+    """At most twelve, evenly from the first to the last but one, and the last."""
+    if len(places) <= _MOST_LAYERS:
+        return places
+    spread = np.linspace(0, len(places) - 2, _MOST_LAYERS - 1).round().astype(int)
+    return [*(places[number] for number in spread), places[-1]]
+
+
+def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen], bool]) -> Place | None:
+    """The tensor that reaches the loss; or failing that, the one that the step or its outermost module returns.
+
+    A tensor that only rearranges a module's output is read there. One that the labels took part in, as in a
+    margin head, would give them away, so it is the tensor before them that counts.
+    """
+    last = trace.last_weights()
+    if last is None:
+        return None
+    met = [seen for seen, origins, is_loss in trace.meetings if origins & labels and (is_loss or seen.time >= last.time)]
+    met = met or [seen for seen, _, is_loss in reversed(trace.meetings) if is_loss]
+    outermost = [call.output for call in reversed(trace.calls) if not call.enclosing]
+    returned = [seen for seen in (trace.result, *outermost) if seen and (seen.time >= last.time or not met)]
+    for seen in (*met, *returned, last):
+        while seen.is_copy and seen.parent and seen.producer is None and not _is_narrowed(seen, accepts):
+            seen = seen.parent
+        while seen.is_copy and seen.parent and math.prod(seen.shape) == math.prod(seen.parent.shape):
+            if not accepts(seen.parent):
+                break
+            seen = seen.parent
+        leaks = seen.origins & labels and not last.origins & labels
+        if seen.computed and seen.dtype.is_floating_point and accepts(seen) and not leaks:
+            if seen.producer and trace.counts_as_layer(seen.producer):
+                return place_at(trace, seen.producer)
+            name = next(name for name in _OUTPUT_NAMES if name not in trace.counts)
+            return Place(name, seen.spot, seen, trace.is_channels_first(seen))
+    return None
+
+
+def _is_narrowed(seen: Seen, accepts: Callable[[Seen], bool]) -> bool:
+    """Whether a copy picks one position or one unit of its parent for every sample, as a last token is picked."""
+    assert seen.parent is not None
+    own, before = ([side for side in one.shape if side > 1] for one in (seen, seen.parent))
+    is_smaller = len(own) < len(before) and math.prod(own) < math.prod(before) and set(own) <= set(before)
+    return accepts(seen) and (is_smaller or not accepts(seen.parent)) and not seen.is_picked
+
+
+def _adapted(trace: Trace) -> set[Call]:
+    """Calls of a weight layer with an adapter: trained weights beside frozen ones, or a narrow bypass of two."""
+    inside: dict[Call, list[Call]] = defaultdict(list)
+    for call in trace.calls:
+        for outer in call.enclosing if is_weight_layer(call.module) and call.input and call.output else ():
+            inside[outer].append(call)
+    found = set()
+    for outer, calls in inside.items():
+        for base in calls:
+            if base.input is not outer.input or not outer.output or base.output.shape != outer.output.shape:  # type: ignore[union-attr]
+                continue
+            others = [call for call in calls if call is not base]
+            own = {id(parameter) for parameter in base.module.parameters()}
+            trained = {id(parameter) for parameter in outer.module.parameters() if parameter.requires_grad}
+            sizes = [math.prod(seen.shape) for call in others for seen in (call.input, call.output) if seen]
+            is_bypass = len(others) == 2 and others[0].output is others[1].input and sizes[1] < sizes[0]
+            is_beside = base.enclosing[-1] is outer and trained and not trained & own and len(others) % 2 == 0
+            if outer.name and (is_bypass or (is_beside and all(base.output not in _before(call) for call in others))):
+                found.add(outer)
+    return found
+
+
+def _before(call: Call) -> Iterator[Seen]:
+    return call.input.ancestry() if call.input else iter(())
+
+
+def _routed(trace: Trace) -> set[Call]:
+    """Calls of experts: modules with siblings of their kind, whose rows a condition has chosen."""
+    kinds = Counter((name.rpartition(".")[0], type(module)) for name, module in trace.modules.items())
+    picked = [call for call in trace.calls if call.input and call.input.is_picked and call.input.computed]
+    return {call for call in picked if kinds[call.name.rpartition(".")[0], type(call.module)] > 1}
+
+
+def _repeated_blocks(trace: Trace, wrappers: set[nn.Module]) -> set[Call]:
     """Calls of modules that have two or more weight layers and a sibling of the same kind."""
+
+    def weight_layers(module: nn.Module) -> int:
+        return 1 if module in wrappers else is_weight_layer(module) + sum(map(weight_layers, module.children()))
+
     modules = {call.name: call.module for call in trace.calls if call.name}
     kinds = {
         name: (name.rpartition(".")[0], type(module))
         for name, module in modules.items()
-        if not is_weight_layer(module) and sum(map(is_weight_layer, module.modules())) > 1
+        if not is_weight_layer(module) and weight_layers(module) > 1
     }
     siblings = Counter(kinds.values())
     return {call for call in trace.calls if call.name in kinds and siblings[kinds[call.name]] > 1}
 
 
-def _taps_around(trace: Trace, blocks: set[Call], closed: set[Call], samples: int) -> dict[Seen, Tap]:
-    """The outputs of `blocks`, and the layers around the weights that are not inside a `closed` block."""
-    weighted = [call for call in trace.calls if is_weight_layer(call.module)]
-    outside = [call for call in weighted if not closed.intersection(call.enclosing) and _counts(trace, call)]
+def _around(trace: Trace, units: list[Call], blocks: set[Call], closed: set[Call]) -> Iterator[tuple[Call, Place]]:
+    """The outputs of `blocks`, and the layers around the `units` of weights that are not inside a `closed` block."""
+    outside = [call for call in units if not closed.intersection(call.enclosing) and trace.counts_as_layer(call)]
     consumers = Counter(call.input for call in outside)
-    places = [(call, call.output, False) for call in trace.calls if call in blocks and _counts(trace, call)]
+    ends = [call for call in trace.calls if call in blocks and trace.counts_as_layer(call)]
+    ends += [c for c in outside if isinstance(c.module, RECURRENT) or consumers[c.input] > 1 or c is units[-1]]
+    yield from ((call, place_at(trace, call)) for call in ends if call.output)
     for call in outside:
-        if isinstance(call.module, RECURRENT) or consumers[call.input] > 1 or call is weighted[-1]:
-            places.append((call, call.output, False))
-    for call in outside:
-        seen = call.input
-        if seen is not None and seen.computed and call.module is not weighted[0].module:
-            named = seen.producer is not None and not is_looped(trace, call)
-            places.append((seen.producer, seen, False) if named else (call, seen, True))  # type: ignore[arg-type]
-
-    found: dict[Seen, Tap] = {}
-    for call, seen, at_input in places:
-        if seen is not None and seen not in found:
-            tap = make_tap(trace, call, seen, samples, at_input=at_input)
-            if tap.batch_axis is not None and tap.name not in {other.name for other in found.values()}:
-                found[seen] = tap
-    return found
-
-
-def _counts(trace: Trace, call: Call) -> bool:
-    return not is_looped(trace, call) or call.number == trace.counts[call.name]
+        if call.input is not None and call.input.computed and call.module is not units[0].module:
+            producer = None if trace.is_looped(call) else call.input.producer
+            wrappers = [outer for outer in units if producer and outer in producer.enclosing]
+            producer = wrappers[0] if wrappers and wrappers[0].output is call.input else producer
+            yield producer or call, place_at(trace, producer) if producer else place_at(trace, call, at_input=True)
 
 
 def _patterns(layers: str | Sequence[str]) -> list[str]:

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,22 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mi.activations.batches import Path, first_tensor
-from lightning_mi.activations.modules import CONVOLUTIONS, batch_axis, is_scripted, is_weight_layer
+from lightning_mi.activations.batches import Path, first_tensor, size_in_bytes, tensors
+from lightning_mi.activations.functions import FunctionWatcher, Site, arguments, permutation
+from lightning_mi.activations.layouts import Spot
+from lightning_mi.activations.modules import CONVOLUTIONS, is_scripted, is_weight_layer, named_modules
+from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import StepEnded
-from lightning_mi.activations.tracing.lineage import MIXED, MODEL, Lineage
-from lightning_mi.activations.tracing.losses import LossWatcher, Target
+from lightning_mi.activations.tracing.lineage import MODEL, Lineage
+from lightning_mi.resources import is_out_of_memory
+
+_LOSSES = {
+    *("cross_entropy", "nll_loss", "multi_margin_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss"),
+}
+_MOST_CALLS = 8
+_MOST_TESTS = 64
 
 
 @dataclass(eq=False)
@@ -25,24 +36,39 @@ class Seen:
     """One tensor with one content: an in-place operation makes a new one.
 
     Attributes:
+        spot: Where it was first seen.
         shape: (samples,) alone for a packed or nested sequence.
+        dtype: Its type.
         time: When it was first seen.
+        origins: The parts of the batch that it derives from.
         computed: Whether the model's weights took part in it.
-        mixed: Whether its rows blend several samples.
-        batch_axis: Where the nearest sequence module has its batch, if there has been one.
+        parent: The tensor before it on its main path.
+        is_copy: Whether it holds nothing but values of `parent`.
+        is_picked: Whether a condition chose its rows.
         channels: The width of the last weight layer before it.
         convolved: Whether that layer was a convolution.
         producer: The innermost call that returned it.
     """
 
+    spot: Spot
     shape: tuple[int, ...]
+    dtype: torch.dtype
     time: int
+    origins: frozenset[Path]
     computed: bool
-    mixed: bool
-    batch_axis: int | None
+    parent: "Seen | None"
+    is_copy: bool
+    is_picked: bool
     channels: int | None
     convolved: bool
     producer: "Call | None" = None
+
+    def ancestry(self) -> Iterator["Seen"]:
+        """Itself, its parent, and so on."""
+        seen: Seen | None = self
+        while seen is not None:
+            yield seen
+            seen = seen.parent
 
 
 @dataclass(eq=False)
@@ -55,64 +81,136 @@ class Call:
     enclosing: tuple["Call", ...]
     input: Seen | None
     output: Seen | None = None
+    returns_tensor: bool = False
+
+
+@dataclass
+class Loss:
+    """A call of one of torch's losses.
+
+    Attributes:
+        site: The call.
+        target: A copy of its target, if that is small enough to be labels.
+        origins: What the target derives from.
+        takes_all: Whether the target is a part of the batch, every row of which counts but for `ignored` ones.
+        ignored: Its `ignore_index`.
+    """
+
+    site: Site
+    target: torch.Tensor | None
+    origins: frozenset[Path]
+    takes_all: bool
+    ignored: int | None
 
 
 @dataclass
 class Trace:
-    """A step's module calls in the order in which they began, and its losses' targets.
+    """What one step did.
 
     Attributes:
+        modules: The model's modules by name.
+        calls: Its module calls, in the order in which they began.
+        counts: How often each module was called.
+        seen: The tensors that went into or came out of them, or met the batch, in order.
+        losses: Its calls of torch's losses.
+        meetings: Each time that a computed tensor met one straight from the batch, as in any loss: the former,
+            the latter's origins, and whether the function was one of torch's losses.
+        result: The computed tensor that it returned, if any.
+        orders: The calls that picked the batch's rows in some order.
+        tests: For each condition on the batch alone, its origins and the share of places where it held.
+        model_inputs: The parts of the batch that reached the weights.
         positions: The position axes' sizes that convolutions (True) and other weight layers (False) met.
+        updates: How many backward passes and updates it was let past.
     """
 
+    modules: dict[str, nn.Module]
     calls: list[Call] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    targets: list[Target] = field(default_factory=list)
+    seen: list[Seen] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    meetings: list[tuple[Seen, frozenset[Path], bool]] = field(default_factory=list)
+    result: Seen | None = None
+    orders: list[Site] = field(default_factory=list)
+    tests: list[tuple[frozenset[Path], float]] = field(default_factory=list)
     model_inputs: set[Path] = field(default_factory=set)
-    reordered: bool = False
     positions: set[tuple[bool, tuple[int, ...]]] = field(default_factory=set)
+    updates: int = 0
+
+    def is_looped(self, call: Call) -> bool:
+        """Whether a module is stepped through time, so that only its last call makes a layer."""
+        repeated = self.counts[call.name] > _MOST_CALLS and any(map(is_weight_layer, call.module.modules()))
+        return repeated or isinstance(call.module, nn.RNNCellBase)
+
+    def counts_as_layer(self, call: Call) -> bool:
+        """Whether a call is the last of its loop, or in none."""
+        return call.number == self.counts[call.name] or not self.is_looped(call)
+
+    def last_weights(self) -> Seen | None:
+        """The last output of a weight layer, among those that derive from the batch if any does."""
+        made = [call.output for call in self.calls if call.output and is_weight_layer(call.module)]
+        made = made or [call.output for call in self.calls if call.output]
+        return max(made, key=lambda seen: (bool(seen.origins), seen.time), default=None)
+
+    def is_channels_first(self, seen: Seen) -> bool:
+        """By the kind of weight layer that works on such positions, and failing that by the last one's width."""
+        if len(seen.shape) < 3:
+            return False
+        convolved, linear = (True, seen.shape[2:]) in self.positions, (False, seen.shape[1:-1]) in self.positions
+        if convolved != linear or len(seen.shape) > 3:
+            return convolved or not linear
+        first, last = seen.shape[1] == seen.channels, seen.shape[-1] == seen.channels
+        return first if first != last else seen.convolved
 
 
-def trace_step(modules: dict[str, nn.Module], step: Callable[[Any], Any], data: Any, lineage: Lineage) -> Trace:
-    """Run `step(data)` to its end or to its first backward pass. No activation is kept."""
-    watcher = LossWatcher(lineage)
-    tracer = _Tracer(lineage)
+def trace_step(runner: Runner, data: Any, sizes: set[int]) -> Trace:
+    """Run one step, whose batch has one of `sizes` samples. No activation is kept.
+
+    It is left at its first backward pass after the weights have seen the batch's largest tensor. So a GAN that
+    updates its generator first goes on to the real samples.
+    """
+    tracer = _Tracer(named_modules(runner.model), tensors(data), sizes)
     with ExitStack() as stack:
-        for name, module in modules.items():
+        for name, module in tracer.trace.modules.items():
             if not is_scripted(module):
                 stack.callback(module.register_forward_pre_hook(partial(tracer.enter, name), with_kwargs=True).remove)
                 stack.callback(module.register_forward_hook(tracer.exit).remove)
+        stack.callback(setattr, runner, "goes_on", None)
+        runner.goes_on = tracer.goes_on
         try:
-            with watcher:
-                step(data)
-        except StepEnded:
-            pass
-        except Exception:
+            with suppress(StepEnded):
+                with FunctionWatcher(tracer.hear, None, runner.at_update):
+                    result = runner.run(data, 0)
+                tracer.trace.result = tracer.see(result, Spot("result"))
+        except Exception as error:
             # What follows the loss is bookkeeping, which may well need a logger or an epoch of its own.
-            if not watcher.targets:
+            if not (tracer.trace.losses or tracer.trace.updates) or is_out_of_memory(error):
                 raise
-    return replace(
-        tracer.trace, targets=watcher.targets, model_inputs=lineage.model_inputs, reordered=lineage.reordered
-    )
+    return tracer.trace
 
 
 class _Tracer:
-    def __init__(self, lineage: Lineage) -> None:
-        self.trace = Trace()
-        self._lineage, self._clock = lineage, itertools.count()
+    def __init__(self, modules: dict[str, nn.Module], sources: dict[Path, Any], sizes: set[int]) -> None:
+        self._lineage, self._sizes, self._clock = Lineage(sources), sizes, itertools.count()
+        self.trace = Trace(modules, model_inputs=self._lineage.model_inputs)
+        self._largest = max(sources, key=lambda path: size_in_bytes(sources[path]), default=None)
         self._open: list[Call] = []
         self._seen = WeakIdKeyDictionary()
-        self._batch_axis: int | None = None
         self._channels: int | None = None
         self._convolved = False
 
+    def goes_on(self) -> bool:
+        unseen = self._largest is not None and self._largest not in self.trace.model_inputs
+        self.trace.updates += unseen
+        return unseen
+
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if hasattr(module, "batch_first"):
-            self._batch_axis = batch_axis(module)
-        self.trace.counts[name] += 1
-        call = Call(name, module, self.trace.counts[name], tuple(self._open), self._see((args, kwargs)))
+        number = self.trace.counts[name] = self.trace.counts[name] + 1
+        call = Call(name, module, number, tuple(self._open), self.see((args, kwargs), Spot("input", name, number)))
         self.trace.calls.append(call)
         self._open.append(call)
+        if isinstance(module, nn.Embedding) and module.padding_idx is not None and args:
+            # The comparison is heard like any of the step's own.
+            args[0].eq(module.padding_idx)
 
     def exit(self, module: nn.Module, args: Any, output: Any) -> None:
         while (call := self._open.pop()).module is not module:
@@ -123,22 +221,54 @@ class _Tracer:
             self._channels = tensor.shape[1 if self._convolved else -1]
             for shape in (tuple(tensor.shape), call.input.shape if call.input else ()):
                 self.trace.positions.add((self._convolved, shape[2:] if self._convolved else shape[1:-1]))
-        call.output = self._see(tensor)
+        call.output, call.returns_tensor = self.see(tensor, Spot("output", call.name, call.number)), tensor is output
         if call.output is not None and call.output.producer is None and call.output is not call.input:
             call.output.producer = call
 
-    def _see(self, value: Any) -> Seen | None:
-        item = first_tensor(value)
-        if item is None:
-            return None
-        packed = isinstance(item, PackedSequence)
-        tensor = item.data if packed else item
-        version, seen = self._seen.get(tensor, (None, None))
-        if version != tensor._version:
-            shape = (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
-            computed, mixed = MODEL in self._lineage.origins(tensor), self._lineage.order(tensor) == MIXED
-            seen = Seen(
-                tuple(shape), next(self._clock), computed, mixed, self._batch_axis, self._channels, self._convolved
-            )
-            self._seen[tensor] = tensor._version, seen
-        return seen
+    def hear(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any], call: Callable[[], Any]) -> Any:
+        trace, given = self.trace, arguments(args, kwargs)
+        origins = [self._lineage.of(tensor).origins for tensor in given]
+        from_batch = frozenset().union(*(some for some in origins if MODEL not in some))
+        is_loss = site.function in _LOSSES and len(given) > 1
+        for place, tensor in enumerate(given if from_batch else ()):
+            is_computed = MODEL in origins[place] and len(origins[place]) > 1 and tensor.is_floating_point()
+            if is_computed and (seen := self.see(tensor, Spot("argument", site, place))):
+                trace.meetings.append((seen, from_batch, is_loss))
+        if is_loss:
+            self._note_loss(site, given, kwargs)
+        if given and origins[0] - {MODEL} and any(permutation(site, args, n) is not None for n in self._sizes if n > 1):
+            trace.orders.append(site)
+        result = call()
+        self._lineage.follow(site.function, args, kwargs, result)
+        is_test = isinstance(result, torch.Tensor) and result.dtype == torch.bool and not result.is_nested
+        if is_test and result.dim() > 1 and result.numel() and len(trace.tests) < _MOST_TESTS:
+            if from_batch and not any(MODEL in some for some in origins):
+                trace.tests.append((from_batch, int(result.sum()) / result.numel()))
+        return result
+
+    def _note_loss(self, site: Site, given: list[torch.Tensor], kwargs: Mapping[str, Any]) -> None:
+        target, known = given[1], self._lineage.of(given[1])
+        weighted = kwargs.get("reduction") == "none" or any(self._lineage.of(other).origins for other in given[2:])
+        copy = target.detach().to("cpu", copy=True) if sum(side > 1 for side in target.shape) <= 2 else None
+        takes_all = known.is_intact and not weighted
+        self.trace.losses.append(Loss(site, copy, known.origins, takes_all, kwargs.get("ignore_index")))
+
+    def see(self, value: Any, spot: Spot) -> Seen | None:
+        with torch._C.DisableTorchFunction():
+            if (item := first_tensor(value)) is None:
+                return None
+            packed = isinstance(item, PackedSequence)
+            tensor = item.data if packed else item
+            version, seen = self._seen.get(tensor, (None, None))
+            if version != tensor._version:
+                shape = (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
+                known = self._lineage.of(tensor)
+                seen = Seen(
+                    *(spot, tuple(shape), tensor.dtype, next(self._clock)),
+                    *(known.origins - {MODEL}, MODEL in known.origins, known.parent, known.is_copy, known.is_picked),
+                    *(self._channels, self._convolved),
+                )
+                self._seen[tensor] = tensor._version, seen
+                self._lineage.mark(tensor, seen)
+                self.trace.seen.append(seen)
+            return seen

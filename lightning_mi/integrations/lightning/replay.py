@@ -18,10 +18,6 @@ from lightning_mi.integrations.lightning.packages import MODULES
 _MISSING = object()
 
 
-class Backward(StepEnded):
-    """A step has asked for its first backward pass, of `args[0]`."""
-
-
 class Replay(Runner):
     """One way to run the module: the name of one of its steps, "forward", or the user's function.
 
@@ -49,7 +45,7 @@ class Replay(Runner):
 
     @contextmanager
     def running(self, *, training: bool = False) -> Iterator[None]:
-        """Nothing is logged or stopped, and the step is left where it would go backward or update."""
+        """Nothing is logged or stopped, and nothing goes backward or is updated."""
         trainer, module = self._trainer, self._module
         with ExitStack() as stack:
             stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
@@ -61,9 +57,9 @@ class Replay(Runner):
             for inner in module.modules():
                 if isinstance(inner, MODULES):
                     stack.enter_context(_shadowed(inner, "log", _ignore))
-                    stack.enter_context(_shadowed(inner, "manual_backward", _backward))
+                    stack.enter_context(_shadowed(inner, "manual_backward", self._backward))
             for optimizer in internals.stepping_optimizers(trainer):
-                stack.enter_context(_shadowed(optimizer, "step", _step))
+                stack.enter_context(_shadowed(optimizer, "step", self._step_optimizer))
             yield
 
     def prepare(self, batch: Batch) -> Any:
@@ -90,8 +86,18 @@ class Replay(Runner):
         """With manual optimisation, the first loss that goes backward."""
         try:
             return super().loss(data, index)
-        except Backward as backward:
-            return backward.args[0]
+        except StepEnded as ended:
+            if not ended.args:
+                raise
+            return ended.args[0]
+
+    def _backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        self.at_update(loss)
+
+    def _step_optimizer(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
+        if closure is not None:
+            closure()
+        self.at_update()
 
 
 def ways(trainer: Trainer, forward: Callable[[Any, Any], Any] | None) -> list[Any]:
@@ -123,13 +129,3 @@ def _shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _backward(loss: Any, *args: Any, **kwargs: Any) -> None:
-    raise Backward(loss)
-
-
-def _step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
-    if closure is not None:
-        closure()
-    raise StepEnded
