@@ -21,9 +21,12 @@ class Observation:
         moment: When the model was observed.
         split: The name of the data.
         layers: (n, d) host tensors or arrays by layer, in execution order.
-        targets: By the target's name, n classes numbered from 0. It is empty without labels.
+        targets: By the target's name, n classes numbered from 0, or -1 where a row has none. It is empty without
+            labels.
         second_passes: For the layers that differ when the same inputs pass again, that second pass.
         missing: For the layers that could not be read, the reason.
+        losses: For the layers that are the model's output, its cross-entropy on the main target, in bits.
+        doubt: Why the rows may not be those of their labels, and what to change; None if nothing says so.
     """
 
     moment: Moment
@@ -32,6 +35,8 @@ class Observation:
     targets: dict[str, np.ndarray] = field(default_factory=dict)
     second_passes: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
+    doubt: str | None = None
 
     @property
     def labels(self) -> np.ndarray | None:

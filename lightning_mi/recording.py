@@ -9,11 +9,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from lightning_mi.activations.pooling import FORMAT_1_POOLINGS
 from lightning_mi.discrete.counting import code_entropy
+from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.suite import Calibrations, Suite
 from lightning_mi.history import History, LayerReading, Problem, SplitFacts
+from lightning_mi.labels import UNLABELLED
 from lightning_mi.observation import Moment, Observation
+from lightning_mi.quantities import declared
+
+# A decoder may fall this far short of what the loss proves, since it learns from the probe alone.
+_FLOOR_SHARE, _FLOOR_BITS = 0.25, 0.25
 
 # By split and layer, what drift compares with. `read` adds to it, and it lives in memory only.
 References = dict[tuple[str, str], Reference]
@@ -33,18 +40,18 @@ class SplitReading:
 
 
 def facts_of(observation: Observation) -> SplitFacts:
-    """The sample size, H(Y) and widths of an observation."""
+    """The sample size, H(Y) and widths of an observation. H(Y) is that of the rows that have a label."""
     labels, layers = observation.labels, observation.layers
     return SplitFacts(
         max(map(len, layers.values()), default=0),
-        None if labels is None else code_entropy(labels),
+        None if labels is None else code_entropy(labels[labels != UNLABELLED]),
         None if labels is None else zlib.crc32(np.asarray(labels, "<i8").tobytes()),
         {name: math.prod(t.shape[1:]) for name, t in layers.items()},
     )
 
 
 def name_in(history: History, split: str, facts: SplitFacts) -> str:
-    """The split's name, or `val_2` and so on if the History has curves of that name on other rows, labels or units."""
+    """The split's name, or `val_2` and so on if the History has curves of that name that mean something else."""
     known = history.splits
     names = itertools.chain([split], (f"{split}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in known or _continues(known[name], facts))
@@ -74,7 +81,13 @@ def read(
         if only is None or name in only:
             second_pass, calibrations = observation.second_passes.get(name), learnt(observation.split, name)
             reference = references.setdefault((observation.split, name), Reference())
-            readings[name] = suite.read_or_explain(t, observation.labels, second_pass, calibrations, device, reference)
+            labels = observation.labels
+            is_partial = labels is not None and (labels == UNLABELLED).any()
+            labels = None if is_partial else labels
+            readings[name] = suite.read_or_explain(t, labels, second_pass, calibrations, device, reference)
+            if is_partial and readings[name].values:
+                _add_labelled(readings[name], observation, name, suite, device)
+            _hold_against_loss(readings[name], observation, name, suite)
     return readings
 
 
@@ -82,9 +95,46 @@ def record(history: History, moment: Moment, readings: Iterable[SplitReading], l
     """Append one measurement of some splits to a History."""
     by_split = {}
     for reading in readings:
-        history.describe(reading.name, *reading.facts[:3])
+        history.describe(reading.name, *reading.facts[:3], reading.facts.poolings)
         by_split[reading.name] = reading.layers
     history.record(*moment, by_split, loss)
+
+
+def _add_labelled(
+    reading: LayerReading, observation: Observation, name: str, suite: Suite, device: torch.device | None
+) -> None:
+    """Add what needs a target, from the rows that have one and with what was learnt from all."""
+    assert observation.labels is not None
+    rows = np.flatnonzero(observation.labels != UNLABELLED)
+    t, again = observation.layers[name], observation.second_passes.get(name)
+    part = suite.read_or_explain(
+        t[rows], observation.labels[rows], None if again is None else again[rows], reading.calibrations, device
+    )
+    reading.values |= {key: value for key, value in part.values.items() if declared(*key).needs_target}
+    reading.calibrations = part.calibrations | reading.calibrations
+    reading.problems += [problem for problem in part.problems if problem not in reading.problems]
+
+
+def _hold_against_loss(reading: LayerReading, observation: Observation, name: str, suite: Suite) -> None:
+    """Mark what contradicts the model's own loss. H(Y) less that loss is a floor for the output's I(T;Y)."""
+    marked = [key for key in reading.values if declared(*key).needs_target]
+    if observation.doubt is not None:
+        reading.doubts += [observation.doubt] * bool(marked)
+    elif name in observation.losses:
+        floor = (facts_of(observation).label_entropy or 0.0) - observation.losses[name]
+        # The other estimators measure at a resolution of their own, at which less may truly be left.
+        decoders = [one.name for one in suite.estimators if isinstance(one, DecoderEstimator)]
+        read = {one: reading.values[one, "i_ty"].value for one in decoders if (one, "i_ty") in reading.values}
+        low = {one: bits for one, bits in read.items() if bits < floor - max(_FLOOR_SHARE * floor, _FLOOR_BITS)}
+        marked = [key for key in marked if key[0] in low and key[1].startswith("i_ty")]
+        reading.doubts += [
+            f"The model's own loss proves {floor:.2f} bits of I(T;Y) in its output {name!r}, and {one} reads "
+            f"{bits:.2f}. If you gave pool=, leave it out; otherwise raise num_samples= or give more data."
+            for one, bits in low.items()
+        ]
+    else:
+        return
+    reading.values |= {key: reading.values[key]._replace(saturated=True) for key in marked}
 
 
 def _continues(before: SplitFacts, now: SplitFacts) -> bool:
@@ -94,4 +144,9 @@ def _continues(before: SplitFacts, now: SplitFacts) -> bool:
         and math.isclose(*entropies)
         and before.label_digest in (None, now.label_digest)
         and all(before.widths.get(name, width) == width for name, width in now.widths.items())
+        and all(
+            how == before.poolings[name] if name in before.poolings else how in FORMAT_1_POOLINGS
+            for name, how in now.poolings.items()
+            if name in before.widths
+        )
     )

@@ -5,7 +5,7 @@ import json
 import math
 import posixpath
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from lightning_mi.observation import Moment, Observation
 from lightning_mi.quantities import ONLY_TARGET
 
 FOLDER_NAME = "snapshots"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE_NAME = re.compile(r"(\d{6,})-[\w-]+\.safetensors")
 _LARGEST_HEADER = 1 << 24
 
@@ -35,6 +35,8 @@ class Snapshot:
     step: int
     split: str
     layers: tuple[str, ...]
+    losses: dict[str, float] = field(default_factory=dict)
+    doubt: str | None = None
 
     def load(self) -> Observation:
         """Read the tensors."""
@@ -49,7 +51,8 @@ class Snapshot:
 
         targets = {ONLY_TARGET: tensors["labels"].numpy()} if "labels" in tensors else {}
         moment = Moment(self.epoch, self.step)
-        return Observation(moment, self.split, by_layer("activations"), targets, by_layer("second_pass"))
+        layers, again = by_layer("activations"), by_layer("second_pass")
+        return Observation(moment, self.split, layers, targets, again, losses=self.losses, doubt=self.doubt)
 
 
 def save_snapshot(folder: files.Folder, index: int, observation: Observation) -> None:
@@ -74,6 +77,8 @@ def save_snapshot(folder: files.Folder, index: int, observation: Observation) ->
         "step": int(step),
         "split": split,
         "layers": list(observation.layers),
+        "losses": observation.losses,
+        "doubt": observation.doubt,
     }
     content = safetensors.torch.save(tensors, {"lightning_mi": json.dumps(facts)})
     files.write(folder, f"{FOLDER_NAME}/{index:06d}-{_file_label(split)}.safetensors", content)
@@ -94,7 +99,8 @@ def list_snapshots(folder: files.Folder) -> list[Snapshot]:
     for _, name in _stored(folder):
         facts = _facts(folder, name)
         moment = facts["epoch"], facts["step"]
-        snapshots.append(Snapshot(folder, name, *moment, facts["split"], tuple(facts["layers"])))
+        checks = facts.get("losses", {}), facts.get("doubt")
+        snapshots.append(Snapshot(folder, name, *moment, facts["split"], tuple(facts["layers"]), *checks))
     return snapshots
 
 

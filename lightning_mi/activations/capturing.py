@@ -14,8 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from lightning_mi.activations.batches import Batch, tensors
 from lightning_mi.activations.modules import batch_axis
-from lightning_mi.activations.recorder import record
 from lightning_mi.activations.pooling import Pool, check_pool
+from lightning_mi.activations.recorder import record
 from lightning_mi.activations.runner import Runner, call_model
 from lightning_mi.activations.sandbox import untouched, waiting_lazy_modules
 from lightning_mi.activations.tracing.plan import make_plan

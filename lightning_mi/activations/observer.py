@@ -72,9 +72,14 @@ class Observer:
             statistics: BatchNorm statistics to use in place of the model's own.
         """
         statistics = dict(statistics or {})
-        yield self._observation(moment, *self._first_part(statistics))
-        for part in self._parts[1:]:
-            yield self._observation(moment, *record(self._runner, part, self._probe, self._choices.seed, statistics))
+        found, again = self._first_part(statistics)
+        losses, doubt = self._against_loss(found)
+        for part in self._parts:
+            if part is not self._parts[0]:
+                found, again = record(self._runner, part, self._probe, self._choices.seed, statistics)
+            yield Observation(moment, self._split, found.layers, self._targets, again, found.problems, losses, doubt)
+            # The next part's pass needs their memory.
+            del found, again
 
     def describe(self) -> list[str]:
         """Lines for the opening message: the layers, their pooling and the labels that were found."""
@@ -172,21 +177,18 @@ class Observer:
                 return other, plan, trial
         return None
 
-    def _observation(self, moment: Moment, found: Recorder, again: dict[str, torch.Tensor]) -> Observation:
-        observation = Observation(moment, self._split, found.layers, self._targets, again, found.problems)
-        codes, plan = observation.labels, self._parts[0]
-        if codes is None or found.scores is None:
-            return observation
-        labelled = codes != UNLABELLED
-        bits = targets.cross_entropy(found.scores[torch.from_numpy(labelled)], self._labels[labelled])
-        if bits is not None:
-            observation.losses = {name: bits for name in plan.outputs if name in found.layers}
+    def _against_loss(self, found: Recorder) -> tuple[dict[str, float], str | None]:
+        """The output's cross-entropy, and a doubt if the first step's own loss was another."""
+        if not self._targets or found.scores is None:
+            return {}, None
+        plan, rows = self._parts[0], np.flatnonzero(self._targets[ONLY_TARGET] != UNLABELLED)
         if found.first_loss is not None:
             count, given, target = found.first_loss
-            scores, labels = found.scores[:count][torch.from_numpy(labelled[:count])], self._labels[:count]
-            if targets.contradicts(scores, labels[labelled[:count]], given, target, plan.labels.ignored):
-                observation.doubt = _MISMATCH
-        return observation
+            first = rows[rows < count]
+            if targets.contradicts(found.scores[first], self._labels[first], given, target, plan.labels.ignored):
+                return {}, _MISMATCH
+        bits = targets.cross_entropy(found.scores[rows], self._labels[rows])
+        return {} if bits is None else dict.fromkeys(plan.outputs, bits), None
 
     def _classes(self, runner: Runner, plan: Plan, found: Recorder) -> tuple[np.ndarray, np.ndarray | None, str]:
         """The labels as they were found, their classes, and what to tell the user."""
@@ -238,14 +240,14 @@ def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _in_parts(plan: Plan, trial: Recorder, samples: int) -> list[Plan]:
-    """Plans for consecutive layers, as many in each as fit in memory."""
+    """Plans for consecutive layers, as many in each as fit in memory. The first is held against the loss."""
     parts: list[Plan] = []
     room = 0
     for tap in plan.taps:
         t = trial.layers.get(tap.name)
         size = 0 if t is None else t[0].nbytes * samples * (1 + trial.drew)
         if not parts or size > room:
-            parts.append(replace(plan, taps=[]))
+            parts.append(replace(plan, taps=[], scores=None if parts else plan.scores))
             room = MOST_BYTES
         parts[-1].taps.append(tap)
         room -= size

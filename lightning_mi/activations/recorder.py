@@ -48,9 +48,8 @@ class Recorder:
         self.scores: torch.Tensor | None = None
         self.first_loss: tuple[int, torch.Tensor, torch.Tensor] | None = None
         self.drew = False
-        judged = plan.scores is not None and any(tap.name in plan.outputs for tap in plan.taps)
         # No layer has an empty name.
-        self._taps = [*plan.taps, replace(plan.scores, name="")] if plan.scores and judged else plan.taps
+        self._taps = [*plan.taps, replace(plan.scores, name="")] if plan.scores else plan.taps
 
     def record(self, batches: Iterable[Batch], random: RandomStates, seed: int, repeat: int = 0) -> "Recorder":
         """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""

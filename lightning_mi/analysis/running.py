@@ -129,6 +129,7 @@ class _Reader:
                     raise ValueError(sentence)
                 self._problems.setdefault((name, problem.estimator), sentence)
         if live:
+            reading.facts = reading.facts._replace(poolings=live.history.splits[part.split].poolings)
             left_out = set(live.history.splits[part.split].widths) - set(part.layers)
             for name, values in live.kept(*part.moment, part.split, self._copied).items():
                 if name not in left_out:

@@ -4,6 +4,7 @@ from numbers import Integral
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
@@ -67,7 +68,10 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """The (n, k) chosen columns of X."""
         # scikit-learn would turn the numbers in a list that also holds strings into text.
-        return super().transform(to_array(X, "X") if isinstance(X, list | tuple) else X)
+        chosen = super().transform(to_array(X, "X") if isinstance(X, list | tuple) else X)
+        # In its array, a table's declared categories would be mere fractions, and large integers rounded.
+        is_flattened = isinstance(X, pd.DataFrame) and isinstance(chosen, np.ndarray)
+        return to_array(X.iloc[:, self.get_support()], "X") if is_flattened else chosen
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)

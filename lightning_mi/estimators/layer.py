@@ -141,6 +141,10 @@ def _as_rows(values: Any) -> np.ndarray:
             f"{shape[0]:,} samples are over the limit of {MAX_SAMPLES:,}, since time grows as n². "
             "Measure a random subset."
         )
+    if np.ma.is_masked(values):
+        raise ValueError(
+            f"{np.ma.count_masked(values):,} activations are masked. Leave their rows out, or use .filled(value)."
+        )
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values

@@ -17,6 +17,7 @@ from lightning_mi.figures.runs import Run, chosen_radii, load_run, one_split
 from lightning_mi.figures.style import GivenAxes
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.history.selecting import select
+from lightning_mi.labels import UNLABELLED
 from lightning_mi.snapshots import Snapshot, snapshots_of
 
 _SHAPES = "o^s"
@@ -59,7 +60,7 @@ def points(
     layer = select("layer", layer, (name for snapshot in stored for name in snapshot.layers))[0]
     given = [] if ax is None else list(np.ravel(np.array(ax, object)))
     chosen = _choose([snapshot for snapshot in stored if layer in snapshot.layers], epochs, len(given) or 4)
-    clouds = [_load(snapshot, layer) for snapshot in chosen]
+    clouds = [_load(snapshot, layer, by) for snapshot in chosen]
     if by == "label" and clouds[0].y is None:
         raise ValueError("This run has no labels. Use by='cluster'.")
     radius = None
@@ -112,10 +113,14 @@ def _choose(stored: Sequence[Snapshot], epochs: Iterable[float] | None, count: i
     return [stored[np.abs(present - epoch).argmin()] for epoch in wanted or present]
 
 
-def _load(snapshot: Snapshot, layer: str) -> Layer:
+def _load(snapshot: Snapshot, layer: str, by: str | None) -> Layer:
     content = snapshot.load()
+    t, labels = content.layers[layer], content.labels
     try:
-        return Layer(content.layers[layer], content.labels)
+        if labels is not None and by != "cluster":
+            # A row without a label has no colour.
+            t, labels = t[labels != UNLABELLED], labels[labels != UNLABELLED]
+        return Layer(t, labels)
     except ValueError as error:
         raise ValueError(f"{layer} at epoch {epoch_text(snapshot.epoch)}: {error}") from None
 

@@ -26,12 +26,14 @@ class SplitFacts(NamedTuple):
         label_entropy: H(Y) in bits; None without labels.
         label_digest: A checksum of the rows' classes; None without labels, or if it is not known.
         widths: The units of each layer, in execution order.
+        poolings: How each layer became one vector a sample, where that is known.
     """
 
     num_samples: int
     label_entropy: float | None
     label_digest: int | None
     widths: dict[str, int]
+    poolings: Mapping[str, str] = {}
 
 
 class History:
@@ -80,6 +82,7 @@ class History:
                 facts["label_entropy"],
                 facts.get("label_digest"),
                 {name: layer["width"] for name, layer in facts["layers"].items()},
+                facts.get("poolings", {}),
             )
             for split, facts in self.meta["splits"].items()
         }
@@ -136,11 +139,18 @@ class History:
         return self._tables["loss"].frame().rename(columns={"value": "loss"})
 
     def describe(
-        self, split: str, num_samples: int, label_entropy: float | None, label_digest: int | None = None
+        self,
+        split: str,
+        num_samples: int,
+        label_entropy: float | None,
+        label_digest: int | None = None,
+        poolings: Mapping[str, str] | None = None,
     ) -> None:
         """Note a split's sample size and its H(Y) in bits, None without labels. See `SplitFacts`."""
         facts = self.meta["splits"].setdefault(split, {"layers": {}})
         facts.update(num_samples=num_samples, label_entropy=label_entropy, label_digest=label_digest)
+        if poolings:
+            facts.setdefault("poolings", {}).update(poolings)
 
     def calibrations(self, split: str, layer: str) -> dict[str, dict[str, float]]:
         """By estimator, what it has learnt from a layer, such as {"dbscan": {"eps": 0.1}}."""

@@ -29,6 +29,7 @@ class LayerReading:
         radii: For some cluster counts, the least DBSCAN radius that leaves no more clusters.
         calibrations: By estimator, what it has learnt from this layer so far.
         problems: Why values are missing.
+        doubts: Why values are marked although their estimators saw no limit, and what to change.
     """
 
     values: dict[tuple[str, str], Value] = field(default_factory=dict)
@@ -37,3 +38,4 @@ class LayerReading:
     radii: dict[int, float] = field(default_factory=dict)
     calibrations: dict[str, dict[str, float]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)

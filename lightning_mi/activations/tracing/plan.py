@@ -95,7 +95,7 @@ def make_plan(
     source = find_labels(labels, trace, bench.data, ownership.samples, [mask.path for mask in masks])
     scores = gate = None
     if output is not None:
-        if source.origins or source.from_batch:
+        if (source.origins or source.from_batch) and any(place.seen is output.seen for place in places):
             scores = _scores(_tap(trace, ownership, output, output, source, alone), output.seen, ownership.samples)
         hooked = (seen.producer for seen in output.seen.ancestry() if seen in ownership.rows)
         if call := next((call for call in hooked if call and call.returns_tensor), None):

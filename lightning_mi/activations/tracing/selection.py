@@ -12,7 +12,14 @@ from torch import nn
 
 from lightning_mi.activations.batches import Path
 from lightning_mi.activations.layouts import Spot
-from lightning_mi.activations.modules import CONVOLUTIONS, RECURRENT, ROOT_NAME, is_scripted, is_weight_layer, named_modules
+from lightning_mi.activations.modules import (
+    CONVOLUTIONS,
+    RECURRENT,
+    ROOT_NAME,
+    is_scripted,
+    is_weight_layer,
+    named_modules,
+)
 from lightning_mi.activations.tracing.trace import Call, Seen, Trace
 
 Layers = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
@@ -155,7 +162,9 @@ def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen],
     last = trace.last_weights()
     if last is None:
         return None
-    met = [seen for seen, origins, is_loss in trace.meetings if origins & labels and (is_loss or seen.time >= last.time)]
+    met = [
+        seen for seen, origins, is_loss in trace.meetings if origins & labels and (is_loss or seen.time >= last.time)
+    ]
     met = met or [seen for seen, _, is_loss in reversed(trace.meetings) if is_loss]
     outermost = [call.output for call in reversed(trace.calls) if not call.enclosing]
     returned = [seen for seen in (trace.result, *outermost) if seen and (seen.time >= last.time or not met)]

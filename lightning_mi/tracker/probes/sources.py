@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from lightning_mi.labels import label_codes
+from lightning_mi.labels import UNLABELLED, on_host, partial_codes
 from lightning_mi.tracker.probes.indexed import is_indexed
 
 
@@ -47,7 +47,7 @@ def by_split(data: Any) -> dict[str, Any] | None:
             if len(inputs) < 2:
                 raise ValueError(f"data has {len(inputs)} samples. Give at least 2.")
             if labels is not None:
-                label_codes(labels, len(inputs))
+                partial_codes(labels, len(inputs))
         elif _is_array(value) or not (
             value in ("train", "val") if isinstance(value, str) else isinstance(value, Dataset | Iterable)
         ):
@@ -106,8 +106,10 @@ def _loader_like(like: DataLoader | None, dataset: Any, own_samples: bool) -> Da
 
 
 def _pair_dataset(inputs: Any, labels: Any) -> TensorDataset:
-    if labels is not None and not isinstance(labels, torch.Tensor) and np.asarray(labels).dtype.kind not in "biuf":
-        labels = label_codes(labels, len(inputs))
+    labels = labels if labels is None or isinstance(labels, torch.Tensor) else on_host(labels)
+    if isinstance(labels, np.ndarray) and labels.dtype.kind not in "biuf":
+        codes = partial_codes(labels, len(inputs))
+        labels = np.where(codes == UNLABELLED, np.nan, codes) if UNLABELLED in codes else codes
     columns: list[Any] = []
     for values in (inputs,) if labels is None else (inputs, labels):
         if not isinstance(values, torch.Tensor):

@@ -44,7 +44,9 @@ def introduce(
     lines = [f"measuring {first.facts.num_samples:,} samples of split {first.name!r}", *observer.describe()]
     lines += first.remarks
     if first.name != split:
-        lines.append(f"its rows, labels or widths differ from those of {split!r} so far, so its curves stand apart")
+        lines.append(
+            f"its rows, labels, pooling or widths differ from those of {split!r} so far, so its curves stand apart"
+        )
     if snapshot:
         size = sum(t.nbytes for part in snapshot for t in (*part.layers.values(), *part.second_passes.values()))
         count = host.planned_measurements(settings.schedule)
@@ -70,13 +72,20 @@ def comment(messages: Messages, moment: Moment, split: SplitReading) -> None:
             messages.warn(
                 f"Layer {layer!r} lacks values at step {moment.step}, and the run goes on. {problem.text}", key
             )
+        for doubt in reading.doubts:
+            text = f"I(T;Y) is marked as saturated at step {moment.step}, and wherever this holds again. {doubt}"
+            messages.warn(text, ("doubt", split.name))
         if reading.random:
             messages.note(
                 f"layer {layer!r} is random in eval mode. The kernel's I(X;T) there comes from two passes; "
                 "counting estimates read its noise as information, and are marked as saturated."
             )
         for (estimator, quantity), value in reading.values.items():
-            if value.saturated and not reading.random and (quantity == "i_xt" or estimator == "decoder"):
+            if (
+                value.saturated
+                and not (reading.random or reading.doubts)
+                and (quantity == "i_xt" or estimator == "decoder")
+            ):
                 saturated.setdefault(estimator, {})[layer] = None
     for estimator, layers in saturated.items():
         messages.note(
