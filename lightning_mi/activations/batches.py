@@ -171,10 +171,11 @@ def count_samples(batch: Batch, axis: int = 0) -> int:
 
 
 def _joined_samples(vector: torch.Tensor, rows: int) -> int:
-    """How many samples a vector of owners or of sizes says that `rows` rows belong to; 0 if it is neither."""
+    """How many samples a vector of owners, sizes or offsets says that `rows` rows belong to; else 0."""
     if vector.dtype == torch.bool or not len(vector):
         return 0
     if len(vector) != rows:
+        vector = vector.diff() if vector[0] == 0 and len(vector) > 1 else vector
         return len(vector) if vector.min() > 0 and vector.sum() == rows else 0
     steps = vector.diff()
     return int(vector[-1]) + 1 if vector[0] == 0 and ((steps == 0) | (steps == 1)).all() else 0

@@ -67,14 +67,15 @@ def pooled(value: Any, tap: Tap, pool: Pool, step: Step) -> tuple[torch.Tensor, 
             f"Its shape {tuple(tensor.shape)} does not have a row for each of {step.samples} samples. "
             "Give pool= a function that makes one."
         )
-    pool = "flatten" if pool is None and tap.keeps_positions else pool
+    outer = "flatten" if pool is None and tap.keeps_positions else pool
+    pool = pool if tap.layout.kind == "blocks" else outer
     if tensor.dim() <= 2 or callable(pool):
         rows, how = _wide(tensor).reshape(len(tensor), -1), BY_FUNCTION if callable(pool) else UNPOOLED
     else:
         rows, how = _each_row(tensor, tap, pool, *((real, 1) if real else _mask_for(tensor, tap, owners, step)))
     if tap.layout.kind == "plain":
         return rows, how
-    rows, joining = _each_sample(rows, tap, None if callable(pool) else pool, owners, step)
+    rows, joining = _each_sample(rows, tap, None if callable(outer) else outer, owners, step)
     return rows, joining if how == UNPOOLED else f"{how}, then {joining}"
 
 
@@ -101,7 +102,7 @@ def _each_row(tensor: torch.Tensor, tap: Tap, pool: Pool, real: Real | None, axi
             piece = piece if tap.channels_first else piece.movedim(-1, 1)
             piece = _grid(piece) if is_map else _along(piece.flatten(2), 2, None, pool)
         pieces.append(piece.flatten(1))
-    how = GRID if is_map and real is None else _WORDS[pool or "mean"]
+    how = GRID + ", units last" * (not tap.channels_first) if is_map and real is None else _WORDS[pool or "mean"]
     return torch.cat(pieces), how + (f", where real by {real.source}" if real else "")
 
 

@@ -95,7 +95,7 @@ def test_networks_side_by_side_are_opened():
             return self.student(x) - self.teacher(x)
 
     expected = [net + layer for net in ("student", "teacher") for layer in (".a", ".act", ".act:2", "")]
-    assert list(capture(Distilling(), X[:9])) == expected
+    assert list(capture(Distilling(), X[:9])) == [*expected, "output"]
 
 
 def test_a_hugging_face_decoder_is_pooled_over_its_own_positions():
@@ -154,10 +154,10 @@ def test_left_padding_from_an_attention_mask():
     assert_close(capture(model, inputs, pool="first"), {"embed": model.embed(TOKENS[range(9), LENGTHS[:9] - 1])})
 
 
-def test_a_deep_model_gives_twelve_layers_from_first_to_last():
+def test_a_deep_model_gives_twelve_layers_from_first_to_last_and_its_output():
     model = nn.Sequential(*(part for _ in range(40) for part in (nn.Linear(4, 4), nn.Tanh())))
     names = list(capture(model, X[:9, :4]))
-    assert (len(names), names[0], names[-2:]) == (12, "1", ["77", "78"])
+    assert (len(names), names[0], names[-3:]) == (13, "1", ["77", "78", "79"])
 
 
 def test_large_maps_are_held_for_one_batch_only():

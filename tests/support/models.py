@@ -177,12 +177,20 @@ class Regression(MLP):
     def loss(self, batch):
         return F.mse_loss(self(batch[0]).sum(1, keepdim=True), batch[1][:, None])
 
+    def reference(self, rows):
+        layers = super().reference(rows)
+        return layers | {"output": layers["net.5"].sum(1)}
+
 
 class DerivedLabels(MLP):
     labels = Y % 2
 
     def loss(self, batch):
         return F.binary_cross_entropy_with_logits(self(batch[0])[:, 0], (batch[1] % 2).float())
+
+    def reference(self, rows):
+        layers = super().reference(rows)
+        return layers | {"output": layers["net.5"][:, 0]}
 
 
 class NoForward(MLP):
@@ -212,6 +220,9 @@ class Stateful(MLP):
         self.state["hidden"] = noise.detach() / 2
         x.mul_(2)
         return F.cross_entropy(self(x / 2) + noise.to(x) / self.state["calls"] + self.drift, y)
+
+    def reference(self, rows):
+        return super().reference(rows) | {"output": None}
 
 
 class PaddedLSTM(Base):
@@ -309,7 +320,7 @@ class Transformer(Base):
         x, memory = x.flip(1), self.transformer.encoder.norm(memory)
         for number, layer in enumerate(self.transformer.decoder.layers):
             x = layer(x, memory, memory_key_padding_mask=~real)
-            found[f"transformer.decoder.layers.{number}"] = x.mean(1)
+            found[f"transformer.decoder.layers.{number}"] = masked_mean(x, real.flip(1))
         first = self.transformer.decoder.norm(x)[:, 0]
         return {**found, "fc.input": first, "fc": self.fc(first)}
 
@@ -388,8 +399,7 @@ class GAN(Base):
 
     def reference(self, rows):
         x = X[rows].to(self.device)
-        noise = dict.fromkeys(["generator.1", "generator", "critic.1:2", "critic:2"])
-        return {"critic.1": self.critic[:2](x), "critic": self.critic(x), **noise}
+        return {"critic.1": self.critic[:2](x), "critic": self.critic(x)}
 
 
 class Lazy(MLP):

@@ -108,7 +108,7 @@ def _of_losses(trace: Trace, data: Any, samples: int) -> LabelSource | None:
 
 
 def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> LabelSource:
-    """A usual key; or of the parts that the model does not read, the one that meets its output or looks like classes."""
+    """A usual key; or of the parts that the model does not read, one that meets its output or looks like classes."""
     parts = {path: item for path, item in walk(data) if path and is_per_sample(item, samples)}
     last = trace.last_weights()
     met = {path for seen, origins, _ in trace.meetings if last and seen.time >= last.time for path in origins}
@@ -150,4 +150,4 @@ def _named(labels: Any, data: Any, samples: int) -> LabelSource:
             f"{description} has shape {tuple(getattr(values, 'shape', ()))} in a batch of {samples}. Give "
             "labels= a key, index or function that yields one class or number a sample, or False."
         )
-    return LabelSource(description, read)
+    return LabelSource(description, read, frozenset(path for path, item in tensors(data).items() if item is values))

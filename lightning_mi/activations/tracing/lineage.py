@@ -25,6 +25,7 @@ class Descent(NamedTuple):
         origins: The parts of the batch that it derives from, and `MODEL` if weights took part.
         parent: The latest marked tensor on its main path, which is that of residual streams and queries.
         is_copy: Whether it holds nothing but values of `parent`.
+        is_sole: Whether nothing else that weights took part in went into it since `parent`.
         is_intact: Whether it is a part of the batch, in whatever shape or type.
         is_picked: Whether a condition chose its rows, so that there may be any number of them.
     """
@@ -32,6 +33,7 @@ class Descent(NamedTuple):
     origins: frozenset[Path] = frozenset()
     parent: Any = None
     is_copy: bool = False
+    is_sole: bool = False
     is_intact: bool = False
     is_picked: bool = False
 
@@ -58,7 +60,7 @@ class Lineage:
 
     def mark(self, tensor: torch.Tensor, mark: Any) -> None:
         """Make `mark` the parent of what is computed from a tensor."""
-        self._known[tensor] = self.of(tensor)._replace(parent=mark, is_copy=True)
+        self._known[tensor] = self.of(tensor)._replace(parent=mark, is_copy=True, is_sole=True)
 
     def follow(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         """Pass what is known of a torch function's arguments on to its result."""
@@ -70,7 +72,7 @@ class Lineage:
         origins = frozenset().union(*(one.origins for one in known))
         if any(isinstance(source, torch.nn.Parameter) for source in sources):
             self.model_inputs |= origins
-        main = max(known, key=lambda one: (bool(one.origins - {MODEL}), MODEL in one.origins))
+        main = max(known, key=_precedence)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
         writes = writes or bool(kwargs.get("inplace"))
         picks = name in ("nonzero", "argwhere") or (name == "where" and len(args) == 1)
@@ -83,11 +85,18 @@ class Lineage:
                 origins,
                 main.parent,
                 known[0].is_copy and main is known[0] and (copies or name in _INDEXING),
+                all(one.is_sole and one.parent is main.parent for one in known if MODEL in one.origins),
                 known[0].is_intact and copies,
                 picks or (copies and known[0].is_picked),
             )
             if writes and output._base is not None:
                 self._known[output._base] = Descent(origins | self.of(output._base).origins, main.parent)
+
+
+def _precedence(known: Descent) -> tuple[bool, ...]:
+    """Which argument lies on the main path: the first that was computed from the batch, and never a bare weight."""
+    has_data = bool(known.origins - {MODEL})
+    return has_data, has_data or known.parent is not None, MODEL in known.origins
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import nn
 
 from lightning_mi.activations.batches import Path, follow, tensors, walk
 from lightning_mi.activations.layouts import Spot, Step, Tap
@@ -32,10 +34,14 @@ class _Candidate(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """By axis, how much each (sample, position) of a layer changed; 0 where rounding explains it."""
+    """By axis, how much each (sample, position) of a layer changed; 0 where rounding explains it.
+
+    `wiped` is likewise 1 where the layer is all zeros, as after a packed sequence is padded again.
+    """
 
     candidate: _Candidate
     by_axis: dict[int, torch.Tensor]
+    wiped: dict[int, torch.Tensor]
 
 
 def find_masks(bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen]) -> tuple[list[BatchMask], list[Tap]]:
@@ -44,8 +50,7 @@ def find_masks(bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen]) -> 
     A mask or a vector of lengths counts if an input holds one filler under it, or if the model ignores what lies
     there. A filler alone counts if the step tests for it.
     """
-    last = bench.trace.last_weights()
-    outcome = next((one for one in last.ancestry() if _responds(ownership, one)), None) if last else None
+    outcome = ownership.last_responding(bench.trace.last_weights())
     layouts = {tap.spot: tap.layout for tap, seen in taps.items() if len(seen.shape) > 2}
     is_folded = any(tap.layout.kind in ("blocks", "tiles") for tap in taps)
     candidates = sorted(_candidates(bench, ownership), key=_rank) if layouts or is_folded else []
@@ -74,14 +79,12 @@ def find_masks(bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen]) -> 
         if len(seen.shape) > 2:
             shape = (seen.shape[tap.layout.axis], seen.shape[1 - tap.layout.axis], *seen.shape[2:])
             own = [found[tap.spot] for found in changes.values() if tap.spot in found]
-            axis = _by_change(own, bench.noise) or _by_descent(tap, seen, shape, masks, by_positions)
+            inputs = next((one.origins for one in seen.ancestry() if not one.computed), seen.origins)
+            axis = _by_change(own, inputs, bench.noise) or _by_descent(tap, inputs, shape, masks, by_positions)
+            axis = axis and _by_geometry(axis, seen, shape, masks)
             by_positions |= {(axis.mask, shape[axis.axis]): axis} if axis else {}
         masked.append(replace(tap, masked=axis))
     return [candidate.mask for candidate in masks], masked
-
-
-def _responds(ownership: Ownership, seen: Seen) -> bool:
-    return seen in ownership.rows and ownership.rows[seen].responds
 
 
 def _rank(candidate: _Candidate) -> tuple[Any, ...]:
@@ -95,22 +98,21 @@ def _candidates(bench: Bench, ownership: Ownership) -> Iterator[_Candidate]:
     used = frozenset().union(*(seen.origins for seen in bench.trace.seen))
     for padded, item in tensors(data).items():
         rows = sample_axis(item, samples, preferred)
-        if rows is None or padded not in used or item.dim() < 2 or item.is_complex() or _is_mask(item):
+        if rows is None or padded not in used or item.dim() < 2 or item.is_complex() or not item.numel():
+            continue
+        if _is_mask(item):
             continue
         for axis in (axis for axis in range(item.dim()) if axis != rows and item.shape[axis] > 1):
             sequences = item.movedim((rows, axis), (0, 1))
             for path, form, filler in _tellers(data, padded, sequences, rows > axis):
                 mask = BatchMask(path, form, filler, padded, (rows, axis))
                 real = mask.read(data).mask
-                if _KEYS.get(path[-1] if path else None) == form and filler == 0:
-                    if form == "filler" or axis <= 1:
-                        yield _Candidate(mask, real, True)
-                        continue
-                if not _is_padding(real):
-                    continue
-                if path != padded:
+                is_named = _KEYS.get(path[-1] if path else None) == form and filler == 0
+                if is_named and (form == "filler" or axis <= 1):
+                    yield _Candidate(mask, real, True)
+                elif path != padded and _is_padding(real):
                     yield _Candidate(mask, real, _holds_filler(sequences, real))
-                elif _is_tested(bench, padded, real):
+                elif _is_padding(real) and _is_tested(bench, padded, real):
                     yield _Candidate(mask, real, True)
 
 
@@ -199,7 +201,8 @@ def _change(candidate: _Candidate, before: dict[int, Any], after: dict[int, Any]
         if axis in after and after[axis].shape == sums.shape:
             change = (after[axis] - sums).norm(dim=2)
             by_axis[axis] = change.where(change > noise * sums.norm(dim=2).mean(), 0)
-    return _Change(candidate, by_axis)
+    wiped = {axis: (sums == 0).all(2).float() for axis, sums in before.items()}
+    return _Change(candidate, by_axis, wiped)
 
 
 def _is_ignored(change: _Change, outcome: Seen) -> bool:
@@ -212,10 +215,12 @@ def _is_ignored(change: _Change, outcome: Seen) -> bool:
     return change.candidate.mask.path in outcome.origins and any(not moved[real].any() for moved in by_position)
 
 
-def _by_change(changes: Sequence[_Change], noise: float) -> MaskedAxis | None:
+def _by_change(changes: Sequence[_Change], inputs: frozenset[Path], noise: float) -> MaskedAxis | None:
     """The mask and the axis along which the padded positions changed most clearly."""
     best, most = None, _CONTRAST
-    for (mask, real, _), by_axis in changes:
+    for (mask, real, _), by_axis, wiped in changes:
+        if mask.padded in inputs and not any(moved.any() for moved in by_axis.values()):
+            by_axis = {axis: zeros for axis, zeros in wiped.items() if _is_padding(zeros == 0)}
         for axis, moved in by_axis.items():
             rows, positions = moved.any(1), moved.shape[1]
             relative = moved[rows] / moved[rows].mean(1, keepdim=True)
@@ -242,15 +247,27 @@ def _shrinking(real: torch.Tensor, moved: torch.Tensor) -> tuple[int, int] | Non
     return None
 
 
+def _by_geometry(axis: MaskedAxis, seen: Seen, shape: tuple[int, ...], masks: Sequence[_Candidate]) -> MaskedAxis:
+    """The exact shrinking, which a few samples do not fix, if the convolutions before a layer explain its length."""
+    real = next(one.real for one in masks if one.mask == axis.mask)
+    stride, offset = 1, 0
+    for module in reversed([one.producer.module for one in seen.ancestry() if one.producer]):
+        if isinstance(module, nn.Conv1d | nn.MaxPool1d | nn.AvgPool1d) and not isinstance(module.padding, str):
+            given = module.kernel_size, module.stride, module.padding, getattr(module, "dilation", 1)
+            kernel, step, border, dilation = (int(np.ravel(number)[0]) for number in given)
+            stride, offset = stride * step, offset + stride * (2 * border - dilation * (kernel - 1) - 1 + step)
+    explains = real.shape[1] != shape[axis.axis] == (real.shape[1] + offset) // stride
+    return axis._replace(shrinking=(stride, offset)) if explains and real[:, 0].all() else axis
+
+
 def _by_descent(
     tap: Tap,
-    seen: Seen,
+    inputs: frozenset[Path],
     shape: tuple[int, ...],
     masks: Sequence[_Candidate],
     earlier: Mapping[tuple[BatchMask, int], MaskedAxis],
 ) -> MaskedAxis | None:
     """For a sequence whose padded positions the model has wiped or blurred: the mask of the input on its main path."""
-    inputs = next((one.origins for one in seen.ancestry() if not one.computed), seen.origins)
     axis = 2 if tap.channels_first else 1
     for mask, real, _ in masks if len(shape) == 3 else ():
         if mask.padded in inputs and (mask, shape[axis]) in earlier:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
-from lightning_mi.activations.batches import Batch, count_samples, tensors
+from lightning_mi.activations.batches import Batch, Path, count_samples, tensors
 from lightning_mi.activations.layouts import Layout, Tap
 from lightning_mi.activations.modules import is_weight_layer
 from lightning_mi.activations.norms import Statistics
@@ -88,18 +89,20 @@ def make_plan(
         if callable(pool):
             # Whether the function makes a row for each sample is for the first pass to say.
             ownership.assume_plain(trace.seen if layers is not None or not ownership.rows else ())
-        source = find_labels(labels, trace, bench.data, ownership.samples)
-        places, skipped, output, alone = _choose(bench, ownership, runner, layers, pool, source)
-        taps = {_tap(trace, ownership, place, output, source, alone): place.seen for place in places}
+        # The step's own labels lead to its output, whichever labels are to be measured.
+        own, source = (find_labels(one, trace, bench.data, ownership.samples) for one in (None, labels))
+        places, skipped, output, alone = _choose(bench, ownership, runner, layers, pool, own.origins, source.origins)
+        tap_at = partial(_tap, trace, ownership, output=output, labels=own, alone=alone)
+        taps = {tap_at(place): place.seen for place in places}
         masks, masked = ([], list(taps)) if callable(pool) else find_masks(bench, ownership, taps)
     source = find_labels(labels, trace, bench.data, ownership.samples, [mask.path for mask in masks])
     scores = gate = None
     if output is not None:
         if (source.origins or source.from_batch) and any(place.seen is output.seen for place in places):
-            scores = _scores(_tap(trace, ownership, output, output, source, alone), output.seen, ownership.samples)
+            scores = _scores(tap_at(output), output.seen, ownership.samples)
         hooked = (seen.producer for seen in output.seen.ancestry() if seen in ownership.rows)
         if call := next((call for call in hooked if call and call.returns_tensor), None):
-            gate = _tap(trace, ownership, selection.place_at(trace, call), None, source, alone)
+            gate = tap_at(selection.place_at(trace, call), output=None)
     padders = {
         call.name: call.output in ownership.rows and ownership.rows[call.output].layout.axis == 1
         for call in trace.calls
@@ -113,15 +116,24 @@ def make_plan(
 
 
 def _choose(
-    bench: Bench, ownership: Ownership, runner: Runner, layers: Layers, pool: Pool, labels: LabelSource
+    bench: Bench,
+    ownership: Ownership,
+    runner: Runner,
+    layers: Layers,
+    pool: Pool,
+    targets: frozenset[Path],
+    labels: frozenset[Path],
 ) -> tuple[list[Place], dict[str, str], Place | None, bool]:
-    """The layers, why others are left out, the output, and whether each sample must pass alone."""
+    """The layers, why others are left out, the output, and whether each sample must pass alone.
+
+    `targets` are the parts of the batch that the loss holds the output against, and `labels` those to be measured.
+    """
     trace, samples = bench.trace, ownership.samples
     # A conditional generator sees the labels and nothing else of a sample.
-    has_more = any(seen.computed and seen.origins - labels.origins for seen in ownership.rows)
+    has_more = any(seen.computed and seen.origins - labels for seen in ownership.rows)
 
     def is_input(seen: Seen) -> bool:
-        only_labels = has_more and seen.origins and seen.origins <= labels.origins
+        only_labels = has_more and seen.origins and seen.origins <= labels
         return seen in ownership.rows and ownership.sees_data(seen) and not only_labels
 
     def is_mixed(seen: Seen) -> bool:
@@ -131,9 +143,9 @@ def _choose(
     def is_unmixed(seen: Seen) -> bool:
         return is_input(seen) and not is_mixed(seen)
 
-    output = selection.find_output(trace, labels.origins, is_input)
+    output = selection.find_output(trace, targets, is_input)
     if output and is_mixed(output.seen) and _has_unmixed_call(trace, output.seen, is_unmixed):
-        output = selection.find_output(trace, labels.origins, is_unmixed)
+        output = selection.find_output(trace, targets, is_unmixed)
     if layers is None:
         alone = output is not None and is_mixed(output.seen)
         places, refused = selection.default_places(trace, is_input if alone else is_unmixed)
@@ -191,7 +203,7 @@ def _tap(
         last, final = output.seen, ownership.rows[output.seen].layout
         is_scored = labels.loss is not None or labels.asks_step
         if is_scored and final.kind == "blocks" and math.prod(last.shape[1:]) == 1:
-            keeps = layout.kind == "blocks" and seen.shape[0] == last.shape[0] and len(seen.shape) <= 2
+            keeps = layout.kind == "blocks" and seen.shape[0] == last.shape[0]
         elif is_scored and len(last.shape) > 2:
             positions = _positions(last, output.channels_first)
             is_one_each = math.prod(positions) == math.prod(last.shape)

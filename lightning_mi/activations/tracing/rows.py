@@ -83,9 +83,14 @@ class Ownership:
         for seen in tensors:
             self.rows.setdefault(seen, Rows(Layout(), Answer.NOTHING, False))
 
+    def last_responding(self, seen: Seen | None) -> Seen | None:
+        """The tensor if it changed with a sample, or else the nearest one before it that did."""
+        earlier = seen.ancestry() if seen else ()
+        return next((one for one in earlier if one in self.rows and self.rows[one].responds), None)
+
     def sees_data(self, seen: Seen) -> bool:
         """No change proves nothing, since a head that starts at zero shows none. There the trace decides."""
-        return bool(seen.origins) or (seen in self.rows and self.rows[seen].responds)
+        return bool(seen.origins) or self.last_responding(seen) is not None
 
 
 def find_rows(bench: Bench, pool: Pool) -> Ownership:
@@ -106,8 +111,7 @@ def find_rows(bench: Bench, pool: Pool) -> Ownership:
 def mixes_at_times(bench: Bench, ownership: Ownership, seen: Seen, pool: Pool) -> bool:
     """Whether a tensor's rows are other samples' when the step draws other random numbers."""
     route, samples = ownership.route, ownership.samples
-    # The tensors before it are asked too, in case it does not respond yet.
-    asked = next((one for one in seen.ancestry() if one in ownership.rows and ownership.rows[one].responds), None)
+    asked = ownership.last_responding(seen)
     if not bench.drew or samples < 2 or asked is None:
         return False
     layout, sketch = ownership.rows[asked].layout, partial(_sketch, pool)
@@ -115,9 +119,9 @@ def mixes_at_times(bench: Bench, ownership: Ownership, seen: Seen, pool: Pool) -
         before = bench.run(route, [asked.spot], sketch, seed=seed).get(asked.spot, {})
         for sample, sketches in _changed(bench, route, [asked.spot], pool, [_PLACES[seed % len(_PLACES)]], seed):
             after = sketches.get(asked.spot, {})
-            if layout in before and layout in after:
-                if _answer(before[layout], after[layout], sample, bench.noise)[0] is Answer.OTHERS:
-                    return True
+            is_known = layout in before and layout in after
+            if is_known and _answer(before[layout], after[layout], sample, bench.noise)[0] is Answer.OTHERS:
+                return True
     return False
 
 

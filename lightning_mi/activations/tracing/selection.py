@@ -163,7 +163,9 @@ def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen],
     if last is None:
         return None
     met = [
-        seen for seen, origins, is_loss in trace.meetings if origins & labels and (is_loss or seen.time >= last.time)
+        seen if is_loss else _before_own_loss(seen)
+        for seen, origins, is_loss in trace.meetings
+        if origins & labels and (is_loss or seen.time >= last.time)
     ]
     met = met or [seen for seen, _, is_loss in reversed(trace.meetings) if is_loss]
     outermost = [call.output for call in reversed(trace.calls) if not call.enclosing]
@@ -182,6 +184,13 @@ def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen],
             name = next(name for name in _OUTPUT_NAMES if name not in trace.counts)
             return Place(name, seen.spot, seen, trace.is_channels_first(seen))
     return None
+
+
+def _before_own_loss(seen: Seen) -> Seen:
+    """A loss that is written out takes its logarithms and powers before it meets the labels."""
+    while seen.is_sole and seen.parent and seen.producer is None and seen.shape == seen.parent.shape:
+        seen = seen.parent
+    return seen
 
 
 def _is_narrowed(seen: Seen, accepts: Callable[[Seen], bool]) -> bool:

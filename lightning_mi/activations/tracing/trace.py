@@ -44,6 +44,7 @@ class Seen:
         computed: Whether the model's weights took part in it.
         parent: The tensor before it on its main path.
         is_copy: Whether it holds nothing but values of `parent`.
+        is_sole: Whether it is a function of `parent` that needs no weights.
         is_picked: Whether a condition chose its rows.
         channels: The width of the last weight layer before it.
         convolved: Whether that layer was a convolution.
@@ -58,6 +59,7 @@ class Seen:
     computed: bool
     parent: "Seen | None"
     is_copy: bool
+    is_sole: bool
     is_picked: bool
     channels: int | None
     convolved: bool
@@ -156,6 +158,12 @@ class Trace:
         if len(seen.shape) < 3:
             return False
         convolved, linear = (True, seen.shape[2:]) in self.positions, (False, seen.shape[1:-1]) in self.positions
+        if convolved and len(seen.shape) > 3 and seen.shape[1] == seen.shape[-1]:
+            # Its shape fits both, so the next module decides, or the one that took such a tensor before.
+            alike = (one for one in seen.ancestry() if one.shape == seen.shape)
+            takers = (call.module for one in alike for call in self.calls if call.input is one)
+            taker = next((module for module in takers if list(module.parameters(recurse=False))), None)
+            return not isinstance(taker, nn.LayerNorm | nn.Linear) or "2d" in type(taker).__name__
         if convolved != linear or len(seen.shape) > 3:
             return convolved or not linear
         first, last = seen.shape[1] == seen.channels, seen.shape[-1] == seen.channels
@@ -241,9 +249,9 @@ class _Tracer:
         result = call()
         self._lineage.follow(site.function, args, kwargs, result)
         is_test = isinstance(result, torch.Tensor) and result.dtype == torch.bool and not result.is_nested
+        is_test = is_test and bool(from_batch) and not any(MODEL in some for some in origins)
         if is_test and result.dim() > 1 and result.numel() and len(trace.tests) < _MOST_TESTS:
-            if from_batch and not any(MODEL in some for some in origins):
-                trace.tests.append((from_batch, int(result.sum()) / result.numel()))
+            trace.tests.append((from_batch, int(result.sum()) / result.numel()))
         return result
 
     def _note_loss(self, site: Site, given: list[torch.Tensor], kwargs: Mapping[str, Any]) -> None:
@@ -265,8 +273,8 @@ class _Tracer:
                 known = self._lineage.of(tensor)
                 seen = Seen(
                     *(spot, tuple(shape), tensor.dtype, next(self._clock)),
-                    *(known.origins - {MODEL}, MODEL in known.origins, known.parent, known.is_copy, known.is_picked),
-                    *(self._channels, self._convolved),
+                    *(known.origins - {MODEL}, MODEL in known.origins, known.parent),
+                    *(known.is_copy, known.is_sole, known.is_picked, self._channels, self._convolved),
                 )
                 self._seen[tensor] = tensor._version, seen
                 self._lineage.mark(tensor, seen)

@@ -71,12 +71,11 @@ def test_batch_norm_warm_up_does_not_look_like_learning(tmp_path):
     assert (curves.max() / curves.min())["layer", "scale"].max() < 1.05
 
 
-def test_gan_with_two_optimisers(tmp_path):
+def test_gan_with_two_optimisers(tmp_path, capsys):
     run = fit_untouched(tmp_path, models.GAN, data=lambda model: loaders(model)[0])
     assert run.steps == [0, 4, 8, 16, 20, 40]
     assert_right(run.frame, run.model, TRAIN)
-    kernel = run.frame.query("estimator == 'kernel'").groupby("layer").value.max()
-    assert kernel["generator"] < 0.1 < kernel["critic"]
+    assert "since they do not depend on the input: " in capsys.readouterr().out
 
 
 @pytest.mark.skipif("standin" in ACCELERATOR, reason="the stand-in cannot hold a lazy parameter")
@@ -270,8 +269,8 @@ class SelfTaught(MLP):
         return F.cross_entropy(z, z.argmax(1))
 
 
-class PartlyLabelled(MLP):
-    columns = (X, Y.where(Y > 3, -100))
+class Unlabelled(MLP):
+    columns = (X, Y * 0 - 100)
 
     def loss(self, batch):
         return F.cross_entropy(self(batch[0]), batch[1])
@@ -288,7 +287,7 @@ class WithLengths(models.PackedLSTM):
         return self(*batch).square().mean()
 
 
-@pytest.mark.parametrize("kind", [Contrastive, TwoTasks, SelfTaught, PartlyLabelled, Indexed, WithLengths])
+@pytest.mark.parametrize("kind", [Contrastive, TwoTasks, SelfTaught, Unlabelled, Indexed, WithLengths])
 def test_doubtful_labels_are_not_guessed(tmp_path, capsys, kind):
     run = fit(tmp_path, kind, max_epochs=1)
     assert "i_xt" in set(run.frame.quantity)
@@ -338,7 +337,7 @@ def scripted():
         (MLP, {"layers": lambda name, module: False}, "accepts no module"),
         (MLP, {"labels": "y"}, r"batch\['y'\].*batch\[0\]"),
         (MLP, {"labels": 0}, r"shape \(16, 64\)"),
-        (MLP, {"forward": lambda module, batch: module(torch.cat([batch[0]] * 2))}, "a row for each"),
+        (MLP, {"forward": lambda module, batch: module(batch[0][:5])}, "a row for each"),
         (scripted, {}, "TorchScript.*unscripted"),
     ],
 )

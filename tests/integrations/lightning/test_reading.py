@@ -1,0 +1,207 @@
+"""Whole runs of steps that are hard to read: unlabelled rows, the check against the loss, and its advice."""
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from scipy.stats import entropy
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_mi import DecoderEstimator, History, KernelEstimator, analyze, measure
+from tests.support import models
+from tests.support.models import MLP, TRAIN, VAL, X, Y
+from tests.support.runs import assert_right, fit, fit_untouched, loaders
+
+QUICK = {"estimators": [DecoderEstimator(), KernelEstimator()], "every_n_epochs": 1}
+
+
+def training_only(model):
+    return loaders(model)[0]
+
+
+def final(frame, quantity="i_ty", estimator="decoder"):
+    rows = frame[(frame.step == frame.step.max()) & (frame.quantity == quantity) & (frame.estimator == estimator)]
+    return rows.set_index("layer")
+
+
+def assert_analyze_agrees(run):
+    again = analyze(run.callback.history.folder, progress=False)
+    assert again.to_frame().equals(run.frame)
+    assert again.splits == run.callback.history.splits
+
+
+class PartlyLabelled(MLP):
+    known = torch.arange(len(Y)) % 3 > 0
+    columns = (X, Y.where(known, -1))
+
+    def loss(self, batch):
+        x, y = batch
+        return (F.cross_entropy(self(x), y.clamp(min=0), reduction="none") * (y >= 0)).mean()
+
+
+def test_unlabelled_rows_count_for_the_input_and_not_for_the_label(tmp_path):
+    run = fit_untouched(tmp_path, PartlyLabelled, {"every_n_epochs": 1, "snapshots": True, "shuffles": 2})
+    known, t = PartlyLabelled.known[VAL], run.model.eval().reference(VAL)["net.4"].detach().cpu()
+    assert final(run.frame, "i_xt", "kernel").value["net.4"] == pytest.approx(measure(t)["kernel"]["i_xt"], abs=1e-3)
+    expected = measure(t[known], Y[VAL][known])["decoder"]["i_ty"]
+    assert final(run.frame).value["net.4"] == pytest.approx(expected, abs=0.02)
+    assert "net.4" in final(run.frame, "i_ty_shuffled").index
+    facts = run.callback.history.splits["val"]
+    assert (facts.num_samples, facts.label_entropy) == (120, pytest.approx(entropy(Y[VAL][known].bincount(), base=2)))
+    assert_analyze_agrees(run)
+
+
+def test_missing_labels_among_those_given_as_data(tmp_path):
+    labels = [str(int(label)) if row % 2 else np.nan for row, label in enumerate(Y[VAL])]
+    history = fit(tmp_path, MLP, QUICK | {"data": (X[VAL], labels)}, max_epochs=1).callback.history
+    assert history.splits["probe"].label_entropy == pytest.approx(entropy(Y[VAL][1::2].bincount(), base=2))
+
+
+class Pointer(models.Base):
+    """Scores each of four positions, of which one stands out."""
+
+    labels = torch.arange(len(X)) % 4
+    columns = (F.one_hot(labels)[..., None] * 4 + torch.randn(len(X), 4, 3, generator=torch.Generator()) / 2, labels)
+
+    def build(self):
+        self.net = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    def loss(self, batch):
+        return F.cross_entropy(self.net(batch[0])[..., 0], batch[1])
+
+
+def test_a_reading_below_what_the_loss_proves_is_marked_and_the_advice_works(tmp_path):
+    with pytest.warns(UserWarning, match=r"own loss proves \d\.\d+ bits.*If you gave pool=, leave it out"):
+        run = fit(tmp_path, Pointer, QUICK | {"pool": "mean", "snapshots": True})
+    assert final(run.frame).saturated["net.2"]
+    assert not final(run.frame, "i_xt", "kernel").saturated["net.2"]
+    assert_analyze_agrees(run)
+    mended = final(fit(tmp_path / "mended", Pointer, QUICK).frame)
+    assert (mended.value > 1.8).all()
+    assert not mended.saturated.any()
+
+
+class FlipsLater(MLP):
+    def loss(self, batch):
+        x, y = (part.flip(0) if self.global_step > 10 else part for part in batch)
+        return F.cross_entropy(self(x), y)
+
+
+def test_a_step_that_begins_to_reorder_is_marked_and_the_advice_works(tmp_path):
+    with pytest.warns(UserWarning, match="no longer give the step's own loss.*forward="):
+        run = fit(tmp_path, FlipsLater, QUICK | {"snapshots": True})
+    marked = run.frame.query("estimator == 'decoder'").groupby("step").saturated
+    assert marked.all().tolist() == marked.any().tolist() == [False, False, True]
+    assert_analyze_agrees(run)
+    run = fit(tmp_path / "mended", FlipsLater, {"forward": lambda module, batch: module(batch[0])})
+    assert_right(run.frame, run.model)
+
+
+class MixesInAHook(MLP):
+    """Its step also normalises the inputs, which `module(batch[0])` would miss."""
+
+    validation_step = pl.LightningModule.validation_step
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        x, y = batch[0], F.one_hot(batch[1], 10).float()
+        return x.lerp(x.roll(1, 0), 0.6), y.lerp(y.roll(1, 0), 0.6)
+
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0] - 0.5), batch[1])
+
+    def reference(self, rows):
+        x = X[rows].to(self.device) - 0.5
+        return {"net.1": self.net[:2](x), "net.4": self.net[:5](x), "net.5": self.net(x)}
+
+
+class MixesAfterNormalising(MixesInAHook):
+    on_after_batch_transfer = pl.LightningModule.on_after_batch_transfer
+
+    def loss(self, batch):
+        return super().loss(MixesInAHook.on_after_batch_transfer(self, batch, 0))
+
+
+@pytest.mark.parametrize("kind", [MixesInAHook, MixesAfterNormalising])
+def test_samples_pass_alone_where_forward_would_give_other_values(tmp_path, capsys, kind):
+    run = fit_untouched(tmp_path, kind, {"every_n_epochs": 1}, data=training_only, max_epochs=1)
+    assert_right(run.frame, run.model, TRAIN)
+    assert "each sample passes alone" in capsys.readouterr().out
+
+
+def test_the_advice_against_passing_alone_works(tmp_path, capsys):
+    options = {"forward": lambda module, batch: module(batch[0] - 0.5), "every_n_epochs": 1}
+    run = fit(tmp_path, MixesAfterNormalising, options, data=training_only, max_epochs=1)
+    assert_right(run.frame, run.model, TRAIN)
+    assert "alone" not in capsys.readouterr().out
+
+
+def test_mixing_is_found_in_half_precision(tmp_path, capsys):
+    options = {"data": training_only, "max_steps": 1, "precision": "bf16-mixed"}
+    for kind in MLP, MixesAfterNormalising:
+        fit(tmp_path, kind, QUICK, **options)
+        assert ("each sample passes alone" in capsys.readouterr().out) == (kind is not MLP)
+
+
+class GeneratorFirst(models.GAN):
+    """Conditional, so that the generator sees a part of the batch too."""
+
+    def build(self):
+        super().build()
+        self.classes = nn.Embedding(10, 4)
+
+    def training_step(self, batch, batch_idx):
+        critic, generator = self.optimizers()
+        fake = self.generator(self.classes(batch[1]) + torch.randn(len(batch[0]), 4).type_as(batch[0]))
+        generator.zero_grad()
+        F.softplus(-self.critic(fake)).mean().backward()
+        generator.step()
+        critic.zero_grad()
+        self.manual_backward((F.softplus(-self.critic(batch[0])) + F.softplus(self.critic(fake.detach()))).mean())
+        critic.step()
+
+    def reference(self, rows):
+        return {f"{name}:2": t for name, t in super().reference(rows).items()}
+
+
+def test_a_gan_that_updates_its_generator_first(tmp_path):
+    run = fit_untouched(tmp_path, GeneratorFirst, {"labels": 1}, data=training_only, max_epochs=1)
+    assert_right(run.frame, run.model, TRAIN)
+
+
+@pytest.mark.parametrize(("kind", "splits"), [(models.ResNet, ["val"]), (models.PaddedLSTM, ["val", "val_2"])])
+def test_a_history_that_does_not_say_how_it_pooled_goes_on_only_where_that_is_certain(tmp_path, capsys, kind, splits):
+    path = tmp_path / "first.ckpt"
+    fit(tmp_path, kind, QUICK, max_epochs=1).trainer.save_checkpoint(path)
+    assert list(fit(tmp_path / "a", kind, QUICK, ckpt_path=path).callback.history.splits) == ["val"]
+    checkpoint = torch.load(path)
+    (state,) = checkpoint["callbacks"].values()
+    del state["history"]["meta"]["splits"]["val"]["poolings"]
+    torch.save(checkpoint, path)
+    history = fit(tmp_path / "b", kind, QUICK, ckpt_path=path).callback.history
+    assert list(History.load(history.folder).splits) == splits
+    assert ("its curves stand apart" in capsys.readouterr().out) == (len(splits) > 1)
+
+
+def test_the_advice_on_few_samples_works(tmp_path):
+    classes = torch.arange(600) % 60
+
+    class Right(models.Base):
+        def build(self):
+            self.net = nn.Linear(60, 60)
+            self.net.weight.data = 12 * torch.eye(60)
+
+        def loss(self, batch):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def run(count):
+        data = DataLoader(TensorDataset(F.one_hot(classes) + torch.randn(600, 60) / 20, classes), 50)
+        return final(
+            fit(tmp_path / str(count), Right, QUICK | {"num_samples": count}, lambda _: data, max_steps=1).frame
+        )
+
+    with pytest.warns(UserWarning, match="raise num_samples="):
+        assert run(50).saturated["net"]
+    assert not run(600).saturated["net"]
+    assert run(600).value["net"] > 5
