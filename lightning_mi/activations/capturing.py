@@ -92,7 +92,7 @@ def _load(loader: DataLoader) -> tuple[list[Batch], list[int]]:
     sampler = batching.sampler if is_plain else loader.sampler if batching is None else batching
     # These two may draw some rows twice and others never.
     draws = isinstance(sampler, RandomSampler | WeightedRandomSampler)
-    groups = list(range(len(loader.dataset))) if draws else list(sampler)  # type: ignore[arg-type]
+    groups: list[Any] = list(range(len(loader.dataset))) if draws else list(sampler)  # type: ignore[arg-type]
     groups = [key.tolist() if hasattr(key, "tolist") else key for key in groups]
     groups = sorted(groups) if all(type(key) is int for key in groups) else groups
     groups = list(BatchSampler(groups, batching.batch_size, batching.drop_last)) if is_plain else groups

@@ -140,6 +140,10 @@ class Observer:
         self._targets = {} if codes is None else {ONLY_TARGET: codes}
         self._runner, self._parts = runner, parts
         self.widths = {name: t.shape[1] for name, t in trial.layers.items() if name not in left_out}
+        for part in (part for part in parts if any(tap.keeps_positions for tap in part.taps)):
+            # Such a layer is as wide as the probe's longest batch makes it.
+            whole = found if part is parts[0] else record(runner, part, probe, choices.seed, statistics, twice=False)[0]
+            self.widths |= {name: t.shape[1] for name, t in whole.layers.items()}
         self._unprojected = {name: trial.widths[name] for name in self.widths}
         self.poolings = {name: trial.poolings[name] + ", unmixed" * unmixed for name in self.widths}
         return found, again

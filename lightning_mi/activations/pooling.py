@@ -101,7 +101,8 @@ def _each_row(tensor: torch.Tensor, tap: Tap, pool: Pool, real: Real | None, axi
         if piece.dim() > 2 and pool != "flatten":
             piece = piece if tap.channels_first else piece.movedim(-1, 1)
             piece = _grid(piece) if is_map else _along(piece.flatten(2), 2, None, pool)
-        pieces.append(piece.flatten(1))
+        # With positions first, a longer batch only adds units at the end.
+        pieces.append((piece.movedim(1, -1) if tap.keeps_positions and tap.channels_first else piece).flatten(1))
     how = GRID + ", units last" * (not tap.channels_first) if is_map and real is None else _WORDS[pool or "mean"]
     return torch.cat(pieces), how + (f", where real by {real.source}" if real else "")
 
@@ -119,7 +120,7 @@ def _each_sample(
     if tap.layout.kind == "sorted" or tap.has_views:
         return grouped[:, 0], "first view of each sample" if tap.has_views else "put back in the batch's order"
     found = next((real for real in step.padding.of_batch.values() if real.mask.shape == grouped.shape[:2]), None)
-    real = step.padding.declared(*grouped.shape[:2], found)
+    real = step.padding.declared(len(grouped), grouped.shape[1], found)
     how = "each sample's rows side by side" if pool == "flatten" else f"{pool or 'mean'} of each sample's rows"
     grouped = _along(grouped, 1, real.mask if real else None, pool)
     return grouped.flatten(1), how + (f", where real by {real.source}" if real else "")
@@ -143,8 +144,14 @@ def projected(rows: torch.Tensor, seed: int) -> torch.Tensor:
 @lru_cache(16)
 def _sketch(width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The units in a random order, filled up to a multiple of `WIDEST`, and their signs, which are 0 for the fill."""
-    random, fill = np.random.default_rng([seed, width]), (0, -width % WIDEST)
-    return np.pad(random.permutation(width), fill), np.pad(random.choice(np.array([-1, 1], np.float32), width), fill)
+    blocks = -(-width // WIDEST)
+    order, signs = np.arange(blocks * WIDEST), np.ones(blocks * WIDEST, np.float32)
+    # Each block has its own draw, and the first stays as it is, so zeros at the end of a row change nothing.
+    for start in range(WIDEST, width, WIDEST):
+        random = np.random.default_rng([seed, start])
+        order[start : start + WIDEST] = start + random.permutation(WIDEST)
+        signs[start : start + WIDEST] = random.choice([-1, 1], WIDEST)
+    return np.where(order < width, order, 0), np.where(order < width, signs, np.float32(0))
 
 
 def _grid(maps: torch.Tensor) -> torch.Tensor:

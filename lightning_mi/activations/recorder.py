@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from lightning_mi.activations import norms
 from lightning_mi.activations.batches import Batch, Probe, count_samples
@@ -80,7 +81,11 @@ class Recorder:
                         self.problems[tap.name] = "It does not run on every batch."
                         self.partial.add(tap.name)
         for tap in self._taps:
-            if len(self._widths[tap.name]) > 1:
+            if tap.keeps_positions and tap.name not in self.problems:
+                # The positions that a shorter batch lacks are padding, which is 0.
+                widest = max(part.shape[1] for part in parts[tap.name])
+                parts[tap.name] = [F.pad(part, (0, widest - part.shape[1])) for part in parts[tap.name]]
+            elif len(self._widths[tap.name]) > 1:
                 self.problems.setdefault(tap.name, "Its width differs between batches. Give pool= a function.")
             if tap.name not in self.problems:
                 self.layers[tap.name] = torch.cat(parts.pop(tap.name))

@@ -98,11 +98,13 @@ def with_one_changed(data: Any, sample: int, samples: int, axis: int) -> Any:
 
 
 def links_samples(data: Any, samples: int) -> bool:
-    """Whether a batch has indices that are no one sample's, like a graph's edges. A part of it would be invalid."""
+    """Whether a batch has edges between its samples: indices that are no one sample's, or an adjacency matrix."""
     found = [item for item in tensors(data).values() if isinstance(item, torch.Tensor) and not item.is_nested]
     listed = {id(t) for _, item in walk(data) if _is_list_of_samples(item, samples) for t in tensors(item).values()}
     loose = [item for item in found if id(item) not in listed and sample_axis(item, samples, 0) is None]
-    return any(item.layout != torch.strided or not item.is_floating_point() for item in loose)
+    square = [item != 0 for item in found if item.shape == (samples, samples) and item.layout == torch.strided]
+    has_matrix = any(torch.equal(edges, edges.T) and not edges.all() for edges in square)
+    return has_matrix or any(item.layout != torch.strided or not item.is_floating_point() for item in loose)
 
 
 def _is_list_of_samples(item: Any, samples: int) -> bool:

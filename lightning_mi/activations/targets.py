@@ -49,7 +49,8 @@ def ask_step(runner: Runner, plan: Plan, batches: Iterable[Batch], seed: int) ->
                 targets.append(None if target is None else target[kept])
                 taken.append(rows[kept])
     rows = np.concatenate(taken)
-    whole = None if any(target is None for target in targets) else np.concatenate(targets)  # type: ignore[arg-type]
+    known = [target for target in targets if target is not None]
+    whole = np.concatenate(known) if len(known) == len(targets) else None
     return whole, rows if rows.any() and is_steady is not False else np.ones_like(rows)
 
 
@@ -77,8 +78,10 @@ def contradicts(
     classes = as_array(target)
     counted = np.ones(len(classes), bool) if classes.ndim > 1 else ~pd.isna(classes) & (classes != ignored)
     given = given.reshape(len(given), -1)[torch.from_numpy(counted)].to(scores.dtype)
-    # Only if the loss was given these very scores, in whatever order.
+    # Only if the loss was given these very scores and labels, in whatever order.
     if given.shape != scores.shape or not torch.equal(given[:, 0].sort().values, scores[:, 0].sort().values):
+        return False
+    if not np.array_equal(np.sort(labels), np.sort(classes[counted])):
         return False
     own, theirs = cross_entropy(scores, labels), cross_entropy(given, classes[counted])
     return own is not None and theirs is not None and not math.isclose(own, theirs, rel_tol=1e-3, abs_tol=1e-4)
@@ -100,8 +103,7 @@ class _Question:
         if step.loss is None or not is_per_sample(step.loss[1], samples):
             return None, self._taken
         target = as_array(step.loss[1])
-        # The target stands in the order of the output's rows.
-        owners = plan.gate.layout.owners(samples, step) if plan.gate else None
+        owners = plan.order.owners(samples, step)
         return target if owners is None else target[owners.argsort().numpy()], self._taken
 
     def visit(self, spot: Spot, value: Any, step: Step) -> torch.Tensor | None:

@@ -122,6 +122,17 @@ def test_mixing_between_hidden_layers():
     assert_labels(observation, Y)
 
 
+@pytest.mark.parametrize("change", [lambda rows: rows[torch.arange(len(rows)).roll(2)], lambda rows: rows.flip(0)])
+def test_labels_of_logits_that_are_reordered_after_the_model(change):
+    def step(model, batch):
+        return F.cross_entropy(change(model(batch[0])), change(batch[1] // 2))
+
+    model = mlp()
+    observation, _ = observe(model, step, batches_of(X, Y))
+    assert_layers({"2": observation.layers["2"]}, {"2": model(X)})
+    assert_labels(observation, Y // 2)
+
+
 def test_derived_labels_of_a_sorted_batch():
     def step(model, batch):
         x, y = by_index(*batch)
@@ -249,6 +260,31 @@ def test_positions_that_the_loss_chooses_among_are_kept():
             model, lambda _, b, run=run: F.cross_entropy(run(b[0]), b[1]), batches_of(frames, Y % 8)
         )
         assert_layers(observation.layers, expected)
+
+
+def test_positions_are_kept_where_batches_differ_in_length():
+    model, frames = mlp(3, 1), torch.randn(COUNT, 16, 3) * REAL[..., None]
+    order = LENGTHS.argsort()
+    frames, real, places = frames[order], REAL[order], Y[order] % 3
+    batches = [
+        Batch([x[:, : mask.sum(1).max()], mask[:, : mask.sum(1).max()], y], len(y))
+        for x, mask, y in (batch.data for batch in batches_of(frames, real, places))
+    ]
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0])[..., 0].masked_fill(~batch[1], -torch.inf), batch[2])
+
+    expected = {name: (model[: int(name) + 1](frames) * real[..., None]).flatten(1) for name in "12"}
+    assert_layers(observe(model, step, batches)[0].layers, expected)
+
+
+def test_the_likeness_of_samples_to_each_other_is_no_output():
+    def step(model, batch):
+        z = model(batch[0])
+        return ((z @ z.T).log_softmax(1) * (batch[1][:, None] == batch[1])).mean()
+
+    model = mlp()
+    assert_layers(observe(model, step, batches_of(X, Y))[0].layers, {"1": model[:2](X), "2": model(X)})
 
 
 class LowRank(nn.Module):

@@ -83,3 +83,10 @@ def test_a_grid_search_finds_that_greedy_selection_wins(digits):
 def test_bad_input_is_named(selector, x, message):
     with pytest.raises(ValueError, match=message):
         selector.fit(x, [0, 1])
+
+
+def test_declared_categories_stay_symbols_through_a_pipeline():
+    doses = pd.Categorical([0.25, 0.5, 2.0] * 8)
+    table, labels = pd.DataFrame({"site": list("ab") * 12, "dose": doses}), [0, 1, 2] * 8
+    pipeline = make_pipeline(FeatureSelector(1), LookupClassifier()).fit(table, labels)
+    assert pipeline.predict(table[:3]).tolist() == [0, 1, 2]

@@ -244,3 +244,20 @@ def test_the_shuffled_baseline_stands_beside_each_i_ty():
     ]
     assert values["dbscan"]["i_ty_shuffled"] == pytest.approx(values["dbscan"]["i_ty_chance"], abs=0.03)
     assert abs(values["decoder"]["i_ty_shuffled"]) < 0.02 < values["bounds"]["i_ty_shuffled"]
+
+
+@pytest.mark.parametrize(
+    ("t", "y", "message"),
+    [
+        (np.ma.masked_equal([1.0, 2, 3, 4], 3), None, "1 activations are masked"),
+        ([1.0, 2, 3, 4], np.ma.masked_equal([0, 1, 0, 9], 9), "Label 3 is missing"),
+        ([1.0, 2, 3, 4], ["a", "b", np.nan, "a"], "Label 2 is missing"),
+    ],
+)
+def test_what_is_masked_or_missing_is_not_taken_for_a_value(t, y, message):
+    with pytest.raises(ValueError, match=message):
+        measure(t, y)
+
+
+def test_soft_labels_count_as_their_likeliest_class():
+    assert label_codes([[0.2, 0.7, 0.1], [0.5, 0.25, 0.25], [0, 0.4, 0.6]], 3).tolist() == [1, 0, 2]

@@ -99,4 +99,4 @@ def _freeze(norm: nn.Module, like: torch.Tensor) -> None:
     """Give statistics to a BatchNorm that keeps none, since through the batch's every row depends on every other."""
     like = like if norm.weight is None else norm.weight  # type: ignore[assignment]
     norm.running_mean = torch.zeros(norm.num_features, dtype=like.dtype, device=like.device)  # type: ignore[call-overload]
-    norm.running_var = torch.ones_like(norm.running_mean)  # type: ignore[arg-type]
+    norm.running_var = torch.ones_like(norm.running_mean)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_mi.activations.batches import Path, follow, tensors, walk
+from lightning_mi.activations.batches import Path, first_tensor, follow, tensors, walk
 from lightning_mi.activations.layouts import Spot, Step, Tap
 from lightning_mi.activations.padding import BatchMask, MaskedAxis
 from lightning_mi.activations.samples import is_whole_numbers, sample_axis
@@ -44,16 +44,20 @@ class _Change(NamedTuple):
     wiped: dict[int, torch.Tensor]
 
 
-def find_masks(bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen]) -> tuple[list[BatchMask], list[Tap]]:
+def find_masks(
+    bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen], labels: Container[Path]
+) -> tuple[list[BatchMask], list[Tap]]:
     """The masks in the batch, and the taps with the mask that is about each.
 
     A mask or a vector of lengths counts if an input holds one filler under it, or if the model ignores what lies
-    there. A filler alone counts if the step tests for it.
+    there. A filler alone counts if the step tests for it. Small classes may pass for lengths, so the `labels` are
+    never tried.
     """
     outcome = ownership.last_responding(bench.trace.last_weights())
     layouts = {tap.spot: tap.layout for tap, seen in taps.items() if len(seen.shape) > 2}
     is_folded = any(tap.layout.kind in ("blocks", "tiles") for tap in taps)
     candidates = sorted(_candidates(bench, ownership), key=_rank) if layouts or is_folded else []
+    candidates = [one for one in candidates if one.is_evident or one.mask.path not in labels]
     layouts |= {outcome.spot: ownership.rows[outcome].layout} if outcome else {}
     run = partial(bench.run, ownership.route, layouts, partial(_position_sums, layouts))
     base = run() if candidates else {}
@@ -100,14 +104,14 @@ def _candidates(bench: Bench, ownership: Ownership) -> Iterator[_Candidate]:
         rows = sample_axis(item, samples, preferred)
         if rows is None or padded not in used or item.dim() < 2 or item.is_complex() or not item.numel():
             continue
-        if _is_mask(item):
+        if _is_mask(item) and item is not first_tensor(data):
             continue
         for axis in (axis for axis in range(item.dim()) if axis != rows and item.shape[axis] > 1):
             sequences = item.movedim((rows, axis), (0, 1))
             for path, form, filler in _tellers(data, padded, sequences, rows > axis):
                 mask = BatchMask(path, form, filler, padded, (rows, axis))
                 real = mask.read(data).mask
-                is_named = _KEYS.get(path[-1] if path else None) == form and filler == 0
+                is_named = _KEYS.get(path[-1] if path else "") == form and filler == 0
                 if is_named and (form == "filler" or axis <= 1):
                     yield _Candidate(mask, real, True)
                 elif path != padded and _is_padding(real):

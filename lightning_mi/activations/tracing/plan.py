@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lightning_mi.activations.batches import Batch, Path, count_samples, tensors
+from lightning_mi.activations.batches import Batch, Path, count_samples
 from lightning_mi.activations.layouts import Layout, Tap
 from lightning_mi.activations.modules import is_weight_layer
 from lightning_mi.activations.norms import Statistics
@@ -43,6 +43,7 @@ class Plan:
         outputs: The names of the layers that are the model's output.
         scores: That output, if it is one short vector a sample, which can be held against the labels.
         gate: The last module output before the loss, whose gradient tells which rows the loss takes.
+        order: Whose each row of the loss's target is.
         projects: Whether very wide layers are projected, to bound memory.
     """
 
@@ -56,6 +57,7 @@ class Plan:
     outputs: tuple[str, ...] = ()
     scores: Tap | None = None
     gate: Tap | None = None
+    order: Layout = field(default_factory=Layout)
     projects: bool = False
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, slice]]:
@@ -94,7 +96,7 @@ def make_plan(
         places, skipped, output, alone = _choose(bench, ownership, runner, layers, pool, own.origins, source.origins)
         tap_at = partial(_tap, trace, ownership, output=output, labels=own, alone=alone)
         taps = {tap_at(place): place.seen for place in places}
-        masks, masked = ([], list(taps)) if callable(pool) else find_masks(bench, ownership, taps)
+        masks, masked = ([], list(taps)) if callable(pool) else find_masks(bench, ownership, taps, own.origins)
     source = find_labels(labels, trace, bench.data, ownership.samples, [mask.path for mask in masks])
     scores = gate = None
     if output is not None:
@@ -108,11 +110,13 @@ def make_plan(
         for call in trace.calls
         if reveals_padding(call.module)
     }
-    used = dict.fromkeys(tap.layout.source for tap in (*masked, scores, gate) if tap)
+    given = next((loss.input for loss in trace.losses if loss.site == source.loss), None)
+    order = ownership.rows[given].layout if given and given in ownership.rows and not alone else Layout()
+    used = dict.fromkeys([order.source, *(tap.layout.source for tap in (*masked, scores, gate) if tap)])
     route = replace(ownership.route, sources=tuple(filter(None, used)), masks=tuple(masks), padders=padders)
-    coupled = [place.name for place in places if ownership.answer(place.seen) not in (Answer.OWN, Answer.NOTHING)]
+    coupled = () if alone else tuple(place.name for place in places if ownership.is_coupled(place.seen))
     outputs = tuple(place.name for place in places if output and place.seen is output.seen)
-    return Plan(masked, skipped, pool, source, route, alone, () if alone else tuple(coupled), outputs, scores, gate)
+    return Plan(masked, skipped, pool, source, route, alone, coupled, outputs, scores, gate, order)
 
 
 def _choose(
@@ -129,6 +133,9 @@ def _choose(
     `targets` are the parts of the batch that the loss holds the output against, and `labels` those to be measured.
     """
     trace, samples = bench.trace, ownership.samples
+    is_joined = any(rows.layout.kind == "joined" for rows in ownership.rows.values())
+    # Between the nodes of one graph, passing messages is the model's work and not mixing.
+    is_linked = not is_joined and links_samples(bench.data, samples)
     # A conditional generator sees the labels and nothing else of a sample.
     has_more = any(seen.computed and seen.origins - labels for seen in ownership.rows)
 
@@ -137,15 +144,19 @@ def _choose(
         return seen in ownership.rows and ownership.sees_data(seen) and not only_labels
 
     def is_mixed(seen: Seen) -> bool:
-        # Between linked samples, such as the nodes of one graph, passing messages is the model's work.
-        return ownership.answer(seen) is Answer.OTHERS and not _is_linked(bench, samples)
+        return ownership.answer(seen) is Answer.OTHERS and not is_linked
 
     def is_unmixed(seen: Seen) -> bool:
         return is_input(seen) and not is_mixed(seen)
 
-    output = selection.find_output(trace, targets, is_input)
+    def is_output(seen: Seen) -> bool:
+        # A contrastive loss is given each sample's likeness to the others.
+        is_pairs = len(seen.shape) > 1 and seen.shape[-1] % samples == 0 and ownership.is_coupled(seen)
+        return is_input(seen) and not (is_pairs and not ownership.is_coupled(trace.last_weights()))
+
+    output = selection.find_output(trace, targets, is_output)
     if output and is_mixed(output.seen) and _has_unmixed_call(trace, output.seen, is_unmixed):
-        output = selection.find_output(trace, targets, is_unmixed)
+        output = selection.find_output(trace, targets, lambda seen: is_output(seen) and not is_mixed(seen))
     if layers is None:
         alone = output is not None and is_mixed(output.seen)
         places, refused = selection.default_places(trace, is_input if alone else is_unmixed)
@@ -164,7 +175,9 @@ def _choose(
             f"and has a row for each of its {samples} samples. Pass forward=lambda module, batch: ... to run the "
             "model on one view of each sample, or layers= with a pool= function."
         )
-    alone = alone or (not _is_linked(bench, samples) and mixes_at_times(bench, ownership, places[-1].seen, pool))
+    alone = alone or (not is_linked and mixes_at_times(bench, ownership, places[-1].seen, pool))
+    if alone and is_joined:
+        raise ValueError("it mixes or reorders samples that are joined into one tensor, so none can pass alone.")
 
     def reason(seen: Seen) -> str:
         if seen in ownership.rows and not is_input(seen):
@@ -173,13 +186,6 @@ def _choose(
 
     kept = {place.seen for place in places}
     return places, {place.name: reason(place.seen) for place in refused if place.seen not in kept}, output, alone
-
-
-def _is_linked(bench: Bench, samples: int) -> bool:
-    """Whether the batch has edges between its samples, as a list or as a matrix beside their features."""
-    shapes = [tuple(item.shape) for item in tensors(bench.data).values() if not getattr(item, "is_nested", True)]
-    has_matrix = (samples, samples) in shapes and any(len(shape) > 1 and shape[1] != samples for shape in shapes)
-    return has_matrix or links_samples(bench.data, samples)
 
 
 def _has_unmixed_call(trace: Trace, seen: Seen, is_unmixed: Callable[[Seen], bool]) -> bool:
@@ -207,7 +213,7 @@ def _tap(
         elif is_scored and len(last.shape) > 2:
             positions = _positions(last, output.channels_first)
             is_one_each = math.prod(positions) == math.prod(last.shape)
-            keeps = seen is last or (is_one_each and _positions(seen, place.channels_first) == positions)
+            keeps = is_one_each and positions[1:] != (1,) and _positions(seen, place.channels_first) == positions
     return Tap(place.name, place.spot, layout, channels_first, keeps, has_views)
 
 

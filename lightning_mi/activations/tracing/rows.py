@@ -78,6 +78,10 @@ class Ownership:
         """What changed in a tensor; None if it has no rows for each sample."""
         return self.rows[seen].answer if seen is not None and seen in self.rows else None
 
+    def is_coupled(self, seen: Seen | None) -> bool:
+        """Whether a tensor's rows changed with samples that are not their own."""
+        return self.answer(seen) in (Answer.COUPLED, Answer.ALL, Answer.OTHERS)
+
     def assume_plain(self, tensors: Iterable[Seen]) -> None:
         """Take those of some tensors whose rows are not known to have one for each sample, in order."""
         for seen in tensors:
@@ -165,7 +169,7 @@ def _sketch(pool: Pool, spot: Spot, value: Any, step: Step) -> dict[Layout, _Ske
         try:
             tensor = rows_first(value, axis, pool)[0]
             layouts = _layouts(axis, len(tensor), step)
-            sums = _sums(tensor) if layouts else None
+            sums = _sums(tensor) if layouts else torch.empty(0)
         except Exception as error:
             # The user's pool= function is shown tensors that it was not written for, and some tensors are sparse.
             if is_out_of_memory(error):
@@ -208,7 +212,7 @@ def _judge(
         # A layout that some batch breaks is that of an expert, whose rows only happened to number so many.
         if all(layout in after for _, after in trials):
             answers = [_answer(sketch, after[layout], sample, noise) for sample, after in trials]
-            telling = [answer for answer, _ in answers if answer is not Answer.NOTHING] or [Answer.NOTHING]
+            telling = {answer for answer, _ in answers} - {Answer.NOTHING} or {Answer.NOTHING}
             judged[layout] = max(telling, key=lambda answer: answer.value), sum(share for _, share in answers)
     good = [layout for layout in judged if judged[layout][0] in (Answer.OWN, Answer.COUPLED)]
     if good:

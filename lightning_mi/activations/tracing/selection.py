@@ -1,6 +1,7 @@
 """Choosing the layers from a trace."""
 
 import inspect
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -171,6 +172,7 @@ def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen],
     outermost = [call.output for call in reversed(trace.calls) if not call.enclosing]
     returned = [seen for seen in (trace.result, *outermost) if seen and (seen.time >= last.time or not met)]
     for seen in (*met, *returned, last):
+        seen = _before_masking(trace, seen, labels)
         while seen.is_copy and seen.parent and seen.producer is None and not _is_narrowed(seen, accepts):
             seen = seen.parent
         while seen.is_copy and seen.parent and math.prod(seen.shape) == math.prod(seen.parent.shape):
@@ -190,6 +192,20 @@ def _before_own_loss(seen: Seen) -> Seen:
     """A loss that is written out takes its logarithms and powers before it meets the labels."""
     while seen.is_sole and seen.parent and seen.producer is None and seen.shape == seen.parent.shape:
         seen = seen.parent
+    return seen
+
+
+def _before_masking(trace: Trace, seen: Seen, labels: frozenset[Path]) -> Seen:
+    """Scores of positions get a huge negative number where there is padding, so they are read before that."""
+    masked = {one for one, origins, _ in trace.meetings if not origins & labels}
+    earlier = itertools.takewhile(lambda one: math.prod(one.shape) == math.prod(seen.shape), seen.ancestry())
+    is_masked = False
+    for one in earlier if len(seen.shape) == 2 else ():
+        is_masked |= one in masked
+        if len(one.shape) > 2:
+            return one if is_masked else seen
+        if not one.is_sole:
+            break
     return seen
 
 
@@ -223,8 +239,8 @@ def _adapted(trace: Trace) -> set[Call]:
     return found
 
 
-def _before(call: Call) -> Iterator[Seen]:
-    return call.input.ancestry() if call.input else iter(())
+def _before(call: Call) -> list[Seen]:
+    return list(call.input.ancestry()) if call.input else []
 
 
 def _routed(trace: Trace) -> set[Call]:

@@ -92,6 +92,7 @@ class Loss:
 
     Attributes:
         site: The call.
+        input: What it holds against the target.
         target: A copy of its target, if that is small enough to be labels.
         origins: What the target derives from.
         takes_all: Whether the target is a part of the batch, every row of which counts but for `ignored` ones.
@@ -99,6 +100,7 @@ class Loss:
     """
 
     site: Site
+    input: Seen | None
     target: torch.Tensor | None
     origins: frozenset[Path]
     takes_all: bool
@@ -259,7 +261,8 @@ class _Tracer:
         weighted = kwargs.get("reduction") == "none" or any(self._lineage.of(other).origins for other in given[2:])
         copy = target.detach().to("cpu", copy=True) if sum(side > 1 for side in target.shape) <= 2 else None
         takes_all = known.is_intact and not weighted
-        self.trace.losses.append(Loss(site, copy, known.origins, takes_all, kwargs.get("ignore_index")))
+        scores = self.see(given[0], Spot("argument", site, 0))
+        self.trace.losses.append(Loss(site, scores, copy, known.origins, takes_all, kwargs.get("ignore_index")))
 
     def see(self, value: Any, spot: Spot) -> Seen | None:
         with torch._C.DisableTorchFunction():
@@ -272,9 +275,18 @@ class _Tracer:
                 shape = (int(item.batch_sizes[0]),) if packed else (item.size(0),) if item.is_nested else item.shape
                 known = self._lineage.of(tensor)
                 seen = Seen(
-                    *(spot, tuple(shape), tensor.dtype, next(self._clock)),
-                    *(known.origins - {MODEL}, MODEL in known.origins, known.parent),
-                    *(known.is_copy, known.is_sole, known.is_picked, self._channels, self._convolved),
+                    spot,
+                    tuple(shape),
+                    tensor.dtype,
+                    time=next(self._clock),
+                    origins=known.origins - {MODEL},
+                    computed=MODEL in known.origins,
+                    parent=known.parent,
+                    is_copy=known.is_copy,
+                    is_sole=known.is_sole,
+                    is_picked=known.is_picked,
+                    channels=self._channels,
+                    convolved=self._convolved,
                 )
                 self._seen[tensor] = tensor._version, seen
                 self._lineage.mark(tensor, seen)
