@@ -28,6 +28,7 @@ def ask_step(runner: Runner, plan: Plan, batches: Iterable[Batch], seed: int) ->
     A sample is left out if the loss has no gradient for its output, however the step masks it. The output is
     replaced by small random numbers, where no margin is met and no probability is 0 or 1.
     """
+    plan = replace(plan, alone=plan.alone or plan.asks_alone)
     question = _Question(plan, with_gradient=not sharded_modules(runner.model))
     targets: list[np.ndarray | None] = []
     taken: list[np.ndarray] = []

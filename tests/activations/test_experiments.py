@@ -262,6 +262,15 @@ def test_positions_that_the_loss_chooses_among_are_kept():
         assert_layers(observation.layers, expected)
 
 
+def test_an_output_that_is_flattened_into_scores_is_not_averaged():
+    model, frames = mlp(8, 2), X.view(-1, 8, 8)
+    observation, _ = observe(model, lambda _, b: F.cross_entropy(model(b[0]).flatten(1), b[1]), batches_of(frames, Y))
+    assert_layers(observation.layers, {"1": model[:2](frames).flatten(1), "2": model(frames).flatten(1)})
+    model = mlp(8, 1)
+    found = capture(model, frames, "2", forward=lambda model, x: model(x).squeeze(2))
+    assert_layers(found, {"2": model(frames)[..., 0]})
+
+
 def test_positions_are_kept_where_batches_differ_in_length():
     model, frames = mlp(3, 1), torch.randn(COUNT, 16, 3) * REAL[..., None]
     order = LENGTHS.argsort()
@@ -354,6 +363,15 @@ def test_padding_enters_no_value_however_the_model_is_told(source):
     expected = masked_mean(model.body[:2](model.embed(tokens)), real_of(tokens, *told))
     assert_layers({"body.1": observation.layers["body.1"]}, {"body.1": expected})
     assert f"mean over positions, where real by {source}: body.1" in said
+
+
+@pytest.mark.parametrize("source", ["batch[1] != 0", "the lengths in batch[1]"])
+def test_padding_that_only_later_batches_have(source):
+    lengths = LENGTHS.where(torch.arange(COUNT) >= SIZE, 16)
+    real, model = torch.arange(16) < lengths[:, None], Pooling(TELLINGS[source][2])
+    observation, _ = observe(model, classify, batches_of(NOISY, lengths if "lengths" in source else real, Y))
+    expected = masked_mean(model.body[:2](model.embed(NOISY)), real)
+    assert_layers({"body.1": observation.layers["body.1"]}, {"body.1": expected})
 
 
 @pytest.mark.parametrize("told", [[], [REAL], [LENGTHS]])

@@ -93,8 +93,9 @@ def find_masks(
 
 def _rank(candidate: _Candidate) -> tuple[Any, ...]:
     """The evident ones first, and a separate mask before a filler. Of doubtful ones, that which leaves out least."""
-    mask = candidate.mask
-    return not candidate.is_evident, mask.path == mask.padded, 0 if candidate.is_evident else -int(candidate.real.sum())
+    mask, real, is_evident = candidate
+    is_idle = bool(real.all()) and mask.path[-1:] != ("attention_mask",)
+    return is_idle, not is_evident, mask.path == mask.padded, 0 if is_evident else -int(real.sum())
 
 
 def _candidates(bench: Bench, ownership: Ownership) -> Iterator[_Candidate]:
@@ -114,6 +115,9 @@ def _candidates(bench: Bench, ownership: Ownership) -> Iterator[_Candidate]:
                 is_named = _KEYS.get(path[-1] if path else "") == form and filler == 0
                 if is_named and (form == "filler" or axis <= 1):
                     yield _Candidate(mask, real, True)
+                elif path != padded and real.all() and filler == 0 and form != "shares" and path in used:
+                    # Only other batches may have padding.
+                    yield _Candidate(mask, real, True)
                 elif path != padded and _is_padding(real):
                     yield _Candidate(mask, real, _holds_filler(sequences, real))
                 elif _is_padding(real) and _is_tested(bench, padded, real):
@@ -131,7 +135,8 @@ def _tellers(data: Any, padded: Path, sequences: torch.Tensor, time_first: bool)
         elif is_dense and item.shape == (samples,) and item.is_floating_point():
             yield from [(path, "shares", 0)] * bool(item.min() > 0 and item.max() == 1)
         elif is_dense and item.numel() == samples * positions and item.shape[:1] == sequences.shape[time_first:][:1]:
-            yield from ((path, "filler", float(value)) for value in item.float().unique()) if _is_mask(item) else ()
+            values = item.float().unique().tolist() if _is_mask(item) else []
+            yield from ((path, "filler", value) for value in ([0.0] if values == [1] else values))
     ends = sequences[:, [0, -1]].reshape(samples, 2, -1)[..., 0].cpu().double()
     for end in ends.unbind(1):
         yield padded, "filler", math.nan if end.isnan().any() else float(end.mode().values)

@@ -44,6 +44,7 @@ class Plan:
         scores: That output, if it is one short vector a sample, which can be held against the labels.
         gate: The last module output before the loss, whose gradient tells which rows the loss takes.
         order: Whose each row of the loss's target is.
+        asks_alone: Whether that target is mixed or reordered, so that it must be read from each sample alone.
         projects: Whether very wide layers are projected, to bound memory.
     """
 
@@ -58,6 +59,7 @@ class Plan:
     scores: Tap | None = None
     gate: Tap | None = None
     order: Layout = field(default_factory=Layout)
+    asks_alone: bool = False
     projects: bool = False
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, slice]]:
@@ -116,7 +118,8 @@ def make_plan(
     route = replace(ownership.route, sources=tuple(filter(None, used)), masks=tuple(masks), padders=padders)
     coupled = () if alone else tuple(place.name for place in places if ownership.is_coupled(place.seen))
     outputs = tuple(place.name for place in places if output and place.seen is output.seen)
-    return Plan(masked, skipped, pool, source, route, alone, coupled, outputs, scores, gate, order)
+    asks_alone = ownership.answer(given) is Answer.OTHERS and not links_samples(bench.data, ownership.samples)
+    return Plan(masked, skipped, pool, source, route, alone, coupled, outputs, scores, gate, order, asks_alone)
 
 
 def _choose(
@@ -203,18 +206,24 @@ def _tap(
     entry = next((one for one in seen.ancestry() if not one.computed), None)
     has_views = layout.kind == "tiles" and entry is not None and entry.shape[:1] == seen.shape[:1]
     channels_first = place.channels_first and layout.axis == 0
-    keeps = False
-    if output is not None and (labels.origins or labels.from_batch):
-        # With one label a sample, the output's positions are what the loss chooses among.
-        last, final = output.seen, ownership.rows[output.seen].layout
-        is_scored = labels.loss is not None or labels.asks_step
-        if is_scored and final.kind == "blocks" and math.prod(last.shape[1:]) == 1:
-            keeps = layout.kind == "blocks" and seen.shape[0] == last.shape[0]
-        elif is_scored and len(last.shape) > 2:
-            positions = _positions(last, output.channels_first)
-            is_one_each = math.prod(positions) == math.prod(last.shape)
-            keeps = is_one_each and positions[1:] != (1,) and _positions(seen, place.channels_first) == positions
+    keeps = output is not None and _keeps_positions(trace, ownership, place, output, labels)
     return Tap(place.name, place.spot, layout, channels_first, keeps, has_views)
+
+
+def _keeps_positions(trace: Trace, ownership: Ownership, place: Place, output: Place, labels: LabelSource) -> bool:
+    """Whether a layer's positions are what the output scores. With one label a sample, the loss chooses among them."""
+    seen, last, is_scored = place.seen, output.seen, labels.loss is not None or labels.asks_step
+    if ownership.rows[last].layout.kind == "blocks" and math.prod(last.shape[1:]) == 1:
+        return is_scored and ownership.rows[seen].layout.kind == "blocks" and seen.shape[0] == last.shape[0]
+    positions = _positions(last, output.channels_first)
+    if math.prod(positions[1:]) == 1:
+        return False
+    vector = (ownership.samples, math.prod(last.shape) // ownership.samples)
+    is_flattened = any(one.shape == vector and one.is_copy and last in one.ancestry() for one in trace.seen)
+    is_one_each = math.prod(positions) == math.prod(last.shape)
+    if not is_scored:
+        return seen is last and is_one_each and is_flattened
+    return (is_one_each or is_flattened) and _positions(seen, place.channels_first) == positions
 
 
 def _positions(seen: Seen, channels_first: bool) -> tuple[int, ...]:
