@@ -451,6 +451,31 @@ def test_classes_are_told_from_indices_and_file_names(make):
     assert_labels(observe(mlp(), step, batches)[0], Y)
 
 
+def test_the_lengths_beside_a_target_of_another_shape_are_no_classes():
+    def step(model, batch):
+        return (model(batch[0]) - batch[1]).abs().sum(1).div(batch[2]).mean()
+
+    assert observe(mlp(), step, batches_of(X, X[:, :10] + 1, LENGTHS))[0].labels is None
+
+
+@pytest.mark.parametrize("units_last", [False, True])
+def test_a_map_with_as_many_units_as_rows_and_columns(units_last):
+    model = nn.ModuleList([nn.Conv2d(1, 8, 1), nn.Tanh(), nn.LayerNorm(8)])
+
+    def run(model, x):
+        maps = model[0](x)
+        return model[2](model[1](maps.movedim(1, -1)) if units_last else model[1](maps).movedim(1, -1))
+
+    images = X.view(-1, 1, 8, 8)
+    assert_layers(capture(model, images, "1", forward=run), {"1": models.grid(model[0](images).tanh())})
+
+
+def test_rows_that_a_condition_picks_for_a_head_are_no_experts():
+    model, frames = nn.Sequential(nn.Linear(8, 5), mlp(5)), X.view(-1, 8, 8)
+    found = capture(model, frames, forward=lambda m, x: m[1](m[0](x)[torch.arange(8).expand(len(x), 8) == 7]))
+    assert_layers({"1.0.input": found["1.0.input"]}, {"1.0.input": model[0](frames)[:, 7]})
+
+
 def test_two_possible_labels_are_named_and_the_advice_works():
     batches, step = batches_of(X, Y, Y % 2), lambda model, batch: model(batch[0])
     observation, said = observe(mlp(), step, batches)

@@ -117,10 +117,15 @@ def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> 
     spare = [path for path in parts if path not in trace.model_inputs and path not in taken]
     spare = [path for path in spare if not any(str(key).startswith("_") for key in path)]
     pair = [(1,)] if isinstance(data, list | tuple) and len(data) == 2 and (1,) in spare else []
+    if met - trace.model_inputs - set(parts):
+        # The loss has a target of another shape, so what is left are its lengths, weights and the like.
+        spare = []
     classes = [path for path in spare if _is_discrete(parts[path])]
     # File names and indices never repeat, but neither need the classes of one batch.
-    repeating = [path for path in classes if len(set(as_array(parts[path]).tolist())) < samples]
-    numbers = [path for path in classes if as_array(parts[path]).dtype.kind in "iub"]
+    repeating = [path for path in classes if 1 < len(set(as_array(parts[path]).tolist())) < samples]
+    numbers = [
+        path for path in classes if as_array(parts[path]).dtype.kind in "iub" and np.ptp(as_array(parts[path]) * 1)
+    ]
     in_loss = [path for path in spare if path in met]
     for paths in keyed[:1], pair, [path for path in in_loss if path in classes], in_loss, repeating, numbers:
         if len(paths) == 1:

@@ -245,8 +245,11 @@ def _before(call: Call) -> list[Seen]:
 
 def _routed(trace: Trace) -> set[Call]:
     """Calls of experts: modules with siblings of their kind, whose rows a condition has chosen."""
-    kinds = Counter((name.rpartition(".")[0], type(module)) for name, module in trace.modules.items())
+    kinds = Counter((name.rpartition(".")[0], type(module)) for name, module in trace.modules.items() if name)
     picked = [call for call in trace.calls if call.input and call.input.is_picked and call.input.computed]
+    # Two Linears of one head are no experts, unless they stand in a list.
+    listed = {name for name, module in trace.modules.items() if isinstance(module, nn.ModuleList | nn.ModuleDict)}
+    picked = [call for call in picked if not is_weight_layer(call.module) or call.name.rpartition(".")[0] in listed]
     return {call for call in picked if kinds[call.name.rpartition(".")[0], type(call.module)] > 1}
 
 

@@ -1,6 +1,7 @@
 """One real step, written down: which modules ran, on which tensors, and which losses followed."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -49,6 +50,7 @@ class Seen:
         channels: The width of the last weight layer before it.
         convolved: Whether that layer was a convolution.
         producer: The innermost call that returned it.
+        has_units_last: Whether a function has taken its last axis for the units.
     """
 
     spot: Spot
@@ -64,6 +66,7 @@ class Seen:
     channels: int | None
     convolved: bool
     producer: "Call | None" = None
+    has_units_last: bool = False
 
     def ancestry(self) -> Iterator["Seen"]:
         """Itself, its parent, and so on."""
@@ -161,11 +164,9 @@ class Trace:
             return False
         convolved, linear = (True, seen.shape[2:]) in self.positions, (False, seen.shape[1:-1]) in self.positions
         if convolved and len(seen.shape) > 3 and seen.shape[1] == seen.shape[-1]:
-            # Its shape fits both, so the next module decides, or the one that took such a tensor before.
-            alike = (one for one in seen.ancestry() if one.shape == seen.shape)
-            takers = (call.module for one in alike for call in self.calls if call.input is one)
-            taker = next((module for module in takers if list(module.parameters(recurse=False))), None)
-            return not isinstance(taker, nn.LayerNorm | nn.Linear) or "2d" in type(taker).__name__
+            # Its shape fits both, so what the model does with it decides, or with such a tensor before it.
+            alike = itertools.takewhile(lambda one: math.prod(one.shape) == math.prod(seen.shape), seen.ancestry())
+            return not any(one.has_units_last and one.shape == seen.shape for one in alike)
         if convolved != linear or len(seen.shape) > 3:
             return convolved or not linear
         first, last = seen.shape[1] == seen.channels, seen.shape[-1] == seen.channels
@@ -244,6 +245,8 @@ class _Tracer:
             is_computed = MODEL in origins[place] and len(origins[place]) > 1 and tensor.is_floating_point()
             if is_computed and (seen := self.see(tensor, Spot("argument", site, place))):
                 trace.meetings.append((seen, from_batch, is_loss))
+        if site.function in ("linear", "layer_norm", "rms_norm") and given[0] in self._seen:
+            self._seen[given[0]][1].has_units_last = True
         if is_loss:
             self._note_loss(site, given, kwargs)
         if given and origins[0] - {MODEL} and any(permutation(site, args, n) is not None for n in self._sizes if n > 1):
