@@ -163,7 +163,9 @@ class Observer:
             seed = self._choices.seed
             return record(runner, plan, first, seed, statistics, with_labels=True, twice=False, warm=False)[0]
 
-        for other in self._runners[self._runners.index(runner) + 1 :]:
+        later = self._runners[self._runners.index(runner) + 1 :]
+        # What comes after the guess is a last resort, which may write files.
+        for other in later[: next((place + 1 for place, one in enumerate(later) if one.is_guess), None)]:
             try:
                 plan, trial = self._try(other, first, statistics)
             except Exception as error:
