@@ -160,14 +160,15 @@ def count_samples(batch: Batch, axis: int = 0) -> int:
     main = next((shape for shape in shapes if len(shape) > 1), None)
     if batch.size is not None and (main is None or batch.size in (*main[:2], *lengths)):
         return batch.size
-    if main is None:
+    if not shapes:
         return lengths[0] if lengths else len(batch.data)
+    main = main or shapes[0]
     # Graphs are joined along their nodes, beside a vector of each node's graph or of each graph's size.
     counts = {shape[0] for shape in shapes} - {main[0]} if batch.size is None else {batch.size}
     for item in (item for item in found if not item.is_nested and item.dim() == 1 and not item.is_floating_point()):
         if (joined := _joined_samples(item, main[0])) > 1 and joined in counts:
             return joined
-    return next((length for length in lengths if length in main[:2]), main[axis])
+    return next((length for length in lengths if length in main[:2]), main[axis if len(main) > 1 else 0])
 
 
 def _joined_samples(vector: torch.Tensor, rows: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import entropy
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_mi import DecoderEstimator, History, KernelEstimator, analyze, measure
 from tests.support import models
@@ -96,6 +96,76 @@ def test_a_step_that_begins_to_reorder_is_marked_and_the_advice_works(tmp_path):
     assert marked.all().tolist() == marked.any().tolist() == [False, False, True]
     assert_analyze_agrees(run)
     run = fit(tmp_path / "mended", FlipsLater, {"forward": lambda module, batch: module(batch[0])})
+    assert_right(run.frame, run.model)
+
+
+class Passing(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Graphs(models.Base):
+    """A sample is a graph with a node for each of its real tokens."""
+
+    def build(self):
+        self.nodes, self.head = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 6), nn.Tanh()), nn.Linear(6, 10)
+        self.message = nn.Linear(6, 6)
+
+    def dataset(self, rows):
+        return [(tokens[tokens > 0], y) for tokens, y in zip(models.TOKENS[rows], Y[rows], strict=True)]
+
+    @staticmethod
+    def join(graphs):
+        nodes, labels = zip(*graphs, strict=True)
+        return torch.cat(nodes), torch.repeat_interleave(torch.tensor(list(map(len, nodes)))), torch.stack(labels)
+
+    def loss(self, batch):
+        nodes, owners, y = batch
+        summed = torch.zeros(len(y), 6, device=self.device).index_add(0, owners, self.message(self.nodes(nodes)))
+        return F.cross_entropy(self.head(summed), y)
+
+    def reference(self, rows):
+        nodes, real = self.nodes(models.TOKENS[rows].to(self.device)), models.REAL[rows].to(self.device)
+        summed = (self.message(nodes) * real[..., None]).sum(1)
+        return {"nodes.2": models.masked_mean(nodes, real), "head.input": summed, "head": self.head(summed)}
+
+
+@pytest.mark.parametrize("as_data", [list, Passing])
+def test_graphs_are_samples(tmp_path, as_data):
+    def data(model):
+        return DataLoader(as_data(model.dataset(TRAIN)), 16, collate_fn=Graphs.join)
+
+    run = fit_untouched(tmp_path, Graphs, {"every_n_epochs": 1}, data=data, max_epochs=1)
+    assert_right(run.frame, run.model, TRAIN)
+
+
+class Strided(models.Base):
+    """Knows its padding from lengths, which shrink in a convolution."""
+
+    columns = (X * (torch.arange(64) < 4 * models.LENGTHS[:, None]), 4 * models.LENGTHS, Y)
+
+    def build(self):
+        self.net, self.head = nn.Sequential(nn.Conv1d(1, 4, 5, 3), nn.Tanh(), nn.Conv1d(4, 6, 1)), nn.Linear(6, 10)
+
+    def layers(self, x, lengths):
+        real = torch.arange(20, device=x.device) < (lengths[:, None] - 2) // 3
+        mean = models.masked_mean(self.net(x[:, None]).mT, real)
+        return real, {"head.input": mean, "head": self.head(mean)}
+
+    def forward(self, x, lengths):
+        return self.layers(x, lengths)[1]["head"]
+
+    def reference(self, rows):
+        x, lengths = (column[rows].to(self.device) for column in self.columns[:2])
+        real, layers = self.layers(x, lengths)
+        return {"net.1": models.masked_mean(self.net[:2](x[:, None]).mT, real), **layers}
+
+
+def test_lengths_that_shrink(tmp_path):
+    run = fit_untouched(tmp_path, Strided, {"every_n_epochs": 1}, max_epochs=1)
     assert_right(run.frame, run.model)
 
 
