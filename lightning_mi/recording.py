@@ -86,7 +86,7 @@ def read(
             labels = None if is_partial else labels
             readings[name] = suite.read_or_explain(t, labels, second_pass, calibrations, device, reference)
             if is_partial and readings[name].values:
-                _add_labelled(readings[name], observation, name, suite, device)
+                _add_labelled(readings[name], observation, name, suite, device, reference)
             _hold_against_loss(readings[name], observation, name, suite)
     return readings
 
@@ -101,15 +101,19 @@ def record(history: History, moment: Moment, readings: Iterable[SplitReading], l
 
 
 def _add_labelled(
-    reading: LayerReading, observation: Observation, name: str, suite: Suite, device: torch.device | None
+    reading: LayerReading,
+    observation: Observation,
+    name: str,
+    suite: Suite,
+    device: torch.device | None,
+    reference: Reference,
 ) -> None:
     """Add what needs a target, from the rows that have one and with what was learnt from all."""
     assert observation.labels is not None
     rows = np.flatnonzero(observation.labels != UNLABELLED)
     t, again = observation.layers[name], observation.second_passes.get(name)
-    part = suite.read_or_explain(
-        t[rows], observation.labels[rows], None if again is None else again[rows], reading.calibrations, device
-    )
+    labels, again = observation.labels[rows], None if again is None else again[rows]
+    part = suite.read_or_explain(t[rows], labels, again, reading.calibrations, device, reference.subset(rows))
     reading.values |= {key: value for key, value in part.values.items() if declared(*key).needs_target}
     reading.calibrations = part.calibrations | reading.calibrations
     reading.problems += [problem for problem in part.problems if problem not in reading.problems]

@@ -17,6 +17,7 @@ from lightning_mi.estimators.resampling import intervals, shuffled_baselines
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.geometry.device import has_room
 from lightning_mi.history import LayerReading, Problem, Value
+from lightning_mi.labels import UNLABELLED
 
 Calibrations = Mapping[str, Mapping[str, float]]
 _RADII = 20
@@ -40,7 +41,9 @@ class Suite:
 
     def remarks(self, y: np.ndarray | None) -> list[str]:
         """What the estimators have to say about labels, numbered from 0, before any layer is measured."""
-        found = [] if y is None else [one.remark(y) for one in self.estimators if hasattr(one, "remark")]
+        found = (
+            [] if y is None else [one.remark(y[y != UNLABELLED]) for one in self.estimators if hasattr(one, "remark")]
+        )
         return [remark for remark in found if remark]
 
     def read_or_explain(

@@ -9,7 +9,15 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lightning_mi import DecoderEstimator, History, KernelEstimator, analyze, measure
+from lightning_mi import (
+    DecoderEstimator,
+    DriftEstimator,
+    History,
+    KernelEstimator,
+    analyze,
+    default_estimators,
+    measure,
+)
 from tests.support import models
 from tests.support.models import MLP, TRAIN, VAL, X, Y
 from tests.support.runs import assert_right, fit, fit_untouched, loaders
@@ -42,7 +50,8 @@ class PartlyLabelled(MLP):
 
 
 def test_unlabelled_rows_count_for_the_input_and_not_for_the_label(tmp_path):
-    run = fit_untouched(tmp_path, PartlyLabelled, {"every_n_epochs": 1, "snapshots": True, "shuffles": 2})
+    options = {"estimators": [*default_estimators(), DriftEstimator()], "snapshots": True, "shuffles": 2}
+    run = fit_untouched(tmp_path, PartlyLabelled, QUICK | options)
     known, t = PartlyLabelled.known[VAL], run.model.eval().reference(VAL)["net.4"].detach().cpu()
     assert final(run.frame, "i_xt", "kernel").value["net.4"] == pytest.approx(measure(t)["kernel"]["i_xt"], abs=1e-3)
     expected = measure(t[known], Y[VAL][known])["decoder"]["i_ty"]
