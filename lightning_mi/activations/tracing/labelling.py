@@ -117,7 +117,9 @@ def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> 
     spare = [path for path in parts if path not in trace.model_inputs and path not in taken]
     spare = [path for path in spare if not any(str(key).startswith("_") for key in path)]
     pair = [(1,)] if isinstance(data, list | tuple) and len(data) == 2 and (1,) in spare else []
-    if met - trace.model_inputs - set(parts):
+    shapes = {seen.shape[:2] for seen, _, _ in trace.meetings if last and seen.time >= last.time}
+    others = [follow(data, path) for path in met - trace.model_inputs - set(parts)]
+    if any(isinstance(item, torch.Tensor) and not item.is_nested and item.shape[:2] in shapes for item in others):
         # The loss has a target of another shape, so what is left are its lengths, weights and the like.
         spare = []
     classes = [path for path in spare if _is_discrete(parts[path])]
