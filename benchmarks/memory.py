@@ -86,9 +86,10 @@ CASES: dict[str, Callable[[], tuple[Classifier, Dataset]]] = {
     "3B-weights": lambda: frozen(3e9),
     "50000-logits": lambda: widths(50_000),
     "wide-layers": lambda: widths(*[8192] * 6),
-    "images-and-wide-layers": lambda: (
-        Classifier(nn.Conv2d(3, 1, 80, 80), nn.Flatten(), *widths(*[8192] * 6)[0].net),
-        images(streamed=True)[1],
+    # The largest probe that is kept in memory, beside as many wide layers as are held at once.
+    "all-at-once": lambda: (
+        Classifier(nn.AdaptiveAvgPool1d(16), *widths(*[8192] * 6)[0].net),
+        Generated(lambda label: torch.randn(12_000) + label),
     ),
 }
 

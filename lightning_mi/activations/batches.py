@@ -42,10 +42,6 @@ class Probe:
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
 
-    def regroup(self, rows: Sequence[int]) -> Batch | None:
-        """A batch of these samples, counted through the whole probe; None where samples cannot be read singly."""
-        return None
-
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Everything in nested mappings, sequences and objects, outermost first, with the keys that lead to it."""

@@ -24,7 +24,7 @@ from lightning_mi.quantities import ONLY_TARGET
 from lightning_mi.resources import is_out_of_memory
 
 # Layers beyond this much host memory are observed in a further pass.
-MOST_BYTES = 170_000_000
+MOST_BYTES = 105_000_000
 
 _MIXES = "it mixes or reorders its samples"
 _MISMATCH = (
@@ -81,6 +81,12 @@ class Observer:
             # The next part's pass needs their memory.
             del found, again
 
+    @property
+    def methods(self) -> dict[str, str]:
+        """How each layer is read: its pooling, and the way of running the model if that was not the first."""
+        way = "" if self._runner is self._runners[0] else f", run as {self._runner.name}"
+        return {name: how + way for name, how in self.poolings.items()}
+
     def describe(self) -> list[str]:
         """Lines for the opening message: the layers, their pooling and the labels that were found."""
         plan = self._parts[0]
@@ -88,8 +94,9 @@ class Observer:
         lines += [f"{how}: {names}" for how, names in _grouped(self.poolings).items()]
         if wide := [f"{name} (from {width:,})" for name, width in self._unprojected.items() if width > WIDEST]:
             lines.append(f"projected to {WIDEST:,} units by a seeded random map: {', '.join(wide)}")
-        if self._runner.is_guess:
-            lines.append(f"run as {self._runner.name}, since its step cannot be replayed. {_explain(self._refusals)}")
+        if self._runner is not self._runners[0]:
+            cause = "its step" if self._runner.is_guess else self._runners[0].name
+            lines.append(f"run as {self._runner.name}, since {cause} cannot be replayed. {_explain(self._refusals)}")
         if plan.alone:
             lines.append(
                 f"each sample passes alone, since with {self._runner.name} {_MIXES}. That is slow: pass "

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from lightning_mi.activations import norms
 from lightning_mi.activations.batches import Batch, Probe, count_samples
@@ -56,7 +55,7 @@ class Recorder:
         """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""
         plan, runner, self._seed = self._plan, self._runner, seed
         read_labels = plan.labels.from_batch if self._with_labels else None
-        parts: dict[str, list[torch.Tensor]] = defaultdict(list)
+        parts: dict[str, _Rows] = defaultdict(lambda: _Rows(batches.num_samples if isinstance(batches, Probe) else 0))
         self._widths: dict[str, set[int]] = defaultdict(set)
         labels = []
         random.seed(seed)
@@ -81,14 +80,10 @@ class Recorder:
                         self.problems[tap.name] = "It does not run on every batch."
                         self.partial.add(tap.name)
         for tap in self._taps:
-            if tap.keeps_positions and tap.name not in self.problems:
-                # The positions that a shorter batch lacks are padding, which is 0.
-                widest = max(part.shape[1] for part in parts[tap.name])
-                parts[tap.name] = [F.pad(part, (0, widest - part.shape[1])) for part in parts[tap.name]]
-            elif len(self._widths[tap.name]) > 1:
+            if not tap.keeps_positions and len(self._widths[tap.name]) > 1:
                 self.problems.setdefault(tap.name, "Its width differs between batches. Give pool= a function.")
             if tap.name not in self.problems:
-                self.layers[tap.name] = torch.cat(parts.pop(tap.name))
+                self.layers[tap.name] = parts.pop(tap.name).tensor()
         self.scores, _ = self.layers.pop("", None), self.problems.pop("", None)
         self.labels = np.concatenate(labels) if labels else None
         return self
@@ -113,6 +108,29 @@ class Recorder:
                     raise
                 self.problems.setdefault(tap.name, f"Pooling it failed: {error}")
                 self.partial |= {tap.name} if isinstance(error, NoRowsError) else set()
+
+
+class _Rows:
+    """A layer's rows, gathered in one block. A list of batches and their concatenation would hold them twice."""
+
+    def __init__(self, expected: int) -> None:
+        self._expected, self._count = expected, 0
+        self._block: torch.Tensor | None = None
+
+    def append(self, rows: torch.Tensor) -> None:
+        """The positions that a narrower batch lacks are padding, which is 0."""
+        block, stop = self._block, self._count + len(rows)
+        height, width = (self._expected, 0) if block is None else block.shape
+        if block is None or stop > height or rows.shape[1] > width:
+            grown = rows.new_zeros(height if stop <= height else max(stop, height * 3 // 2), max(width, rows.shape[1]))
+            if block is not None:
+                grown[: self._count, :width] = block[: self._count]
+            block = self._block = grown
+        block[self._count : stop, : rows.shape[1]], self._count = rows, stop
+
+    def tensor(self) -> torch.Tensor:
+        assert self._block is not None
+        return self._block if self._count == len(self._block) else self._block[: self._count].clone()
 
 
 def record(

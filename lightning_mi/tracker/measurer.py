@@ -135,7 +135,7 @@ class Measurer:
         share = None
         for observation in observer.observe(moment, statistics):
             if share is None:
-                facts = recording.facts_of(observation)._replace(widths=observer.widths, poolings=observer.poolings)
+                facts = recording.facts_of(observation)._replace(widths=observer.widths, poolings=observer.methods)
                 share = SplitReading(recording.name_in(history, observation.split, facts), facts)
                 share.remarks = self._settings.suite.remarks(observation.labels)
             observation.split, own = share.name, list(observer.widths)[ranks.rank :: ranks.count]

@@ -1,7 +1,7 @@
 """A probe of a map-style dataset, which can be read again by index."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -12,7 +12,7 @@ from lightning_mi.tracker.probes.rows import Groups, choose_rows
 from lightning_mi.tracker.ranks import Ranks
 
 # The most host memory that the probes of a run hold together.
-PROBE_BYTES = 150_000_000
+PROBE_BYTES = 100_000_000
 
 
 def is_indexed(loaders: Any) -> bool:
@@ -62,13 +62,6 @@ class IndexedProbe(Probe):
     def checksums(self) -> list[int]:
         """Of the batches that have been read again so far."""
         return list(self._checksums.values())
-
-    def regroup(self, rows: Sequence[int]) -> Batch | None:
-        """A batch of these samples, counted through the whole probe; None where samples cannot be read singly."""
-        if len(self._loaders) > 1 or map_style(self._loaders[0]).batch_sampler is None:  # type: ignore[union-attr]
-            return None
-        keys = list(itertools.chain.from_iterable(self._groups[0]))
-        return next(self._read([[[keys[row] for row in rows]]]), None)
 
     def shrink(self) -> None:
         """Hold as many batches as fit in memory, and give up the rest."""

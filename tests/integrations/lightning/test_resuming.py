@@ -198,3 +198,19 @@ def test_format_1s_waiting_weights_stay_and_profile_measures_them(tmp_path, monk
     assert early.step.unique().tolist() == [0, 2]
     seed()
     assert_right(early, Steady(), step=0)
+
+
+def test_a_resumed_run_that_needs_another_step_begins_curves_of_its_own(tmp_path, capsys):
+    class Prepared(Steady):
+        """The sanity check runs its hook, and a resumed run has none."""
+
+        def on_validation_epoch_start(self):
+            self.gain = 1
+
+        def validation_step(self, batch, batch_idx):
+            super().validation_step([self.gain * batch[0], batch[1]], batch_idx)
+
+    fit(tmp_path, Prepared, max_epochs=1, **saving(tmp_path))
+    run = fit(tmp_path, Prepared, {"every_n_steps": 5}, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert "run as training_step, since validation_step cannot be replayed" in capsys.readouterr().out
+    assert run.frame.groupby("split").step.max().to_dict() == {"val": 10, "val_2": 20}
