@@ -23,9 +23,6 @@ from lightning_mi.observation import Moment, Observation
 from lightning_mi.quantities import ONLY_TARGET
 from lightning_mi.resources import is_out_of_memory
 
-# Layers beyond this much host memory are observed in a further pass.
-MOST_BYTES = 105_000_000
-
 _MIXES = "it mixes or reorders its samples"
 _MISMATCH = (
     "The rows and labels that are read no longer give the step's own loss, as when it begins to mix or reorder its "
@@ -51,13 +48,15 @@ class Observer:
         probe: The batches.
         runners: The ways to run the model, to be tried in this order.
         choices: What the user has chosen.
+        room: Layers beyond this many bytes are observed in a further pass.
 
     Attributes:
         widths: The units of each layer as it is observed, in execution order; empty until then.
         poolings: How each layer becomes one vector a sample.
     """
 
-    def __init__(self, split: str, probe: Probe, runners: Sequence[Runner], choices: Choices) -> None:
+    def __init__(self, split: str, probe: Probe, runners: Sequence[Runner], choices: Choices, room: int) -> None:
+        self._room = room
         self._split, self._probe, self._runners, self._choices = split, probe, list(runners), choices
         self.widths: dict[str, int] = {}
         self.poolings: dict[str, str] = {}
@@ -136,7 +135,7 @@ class Observer:
         plan, trial = self._try(runner, first, statistics)
         if unmixed := plan.alone:
             runner, plan, trial = self._shortcut(runner, plan, first, statistics) or (runner, plan, trial)
-        parts = _in_parts(plan, trial, probe.num_samples)
+        parts = _in_parts(plan, trial, probe.num_samples, self._room)
         found, again = record(runner, parts[0], probe, choices.seed, statistics, with_labels=True)
         if not found.layers:
             raise ValueError("layer {!r} cannot be read. {}".format(*next(iter(found.problems.items()))))
@@ -252,7 +251,7 @@ def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and bool((first - second).norm() <= 0.03 * (first - first.mean(0)).norm())
 
 
-def _in_parts(plan: Plan, trial: Recorder, samples: int) -> list[Plan]:
+def _in_parts(plan: Plan, trial: Recorder, samples: int, most: int) -> list[Plan]:
     """Plans for consecutive layers, as many in each as fit in memory. The first is held against the loss."""
     parts: list[Plan] = []
     room = 0
@@ -261,7 +260,7 @@ def _in_parts(plan: Plan, trial: Recorder, samples: int) -> list[Plan]:
         size = 0 if t is None else t[0].nbytes * samples * (1 + trial.drew)
         if not parts or size > room:
             parts.append(replace(plan, taps=[], scores=None if parts else plan.scores))
-            room = MOST_BYTES
+            room = most
         parts[-1].taps.append(tap)
         room -= size
     return parts

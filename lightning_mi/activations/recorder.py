@@ -79,6 +79,8 @@ class Recorder:
                     elif tap.name not in self.problems:
                         self.problems[tap.name] = "It does not run on every batch."
                         self.partial.add(tap.name)
+        # The reader refers back to this object, which would keep the layers until the next garbage collection.
+        del self._reader
         for tap in self._taps:
             if not tap.keeps_positions and len(self._widths[tap.name]) > 1:
                 self.problems.setdefault(tap.name, "Its width differs between batches. Give pool= a function.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_mi import recording
+from lightning_mi.activations.batches import size_in_bytes
 from lightning_mi.activations.modules import device_of
 from lightning_mi.activations.norms import Statistics, read_statistics
 from lightning_mi.activations.observer import Choices, Observer
@@ -24,6 +25,10 @@ from lightning_mi.tracker.reporting import commentary
 from lightning_mi.tracker.reporting.reporter import Reporter
 from lightning_mi.tracker.settings import Settings
 from lightning_mi.tracker.state import RunState
+
+# The most host memory for the layers of one pass, and for those and the probes together. The estimators need the rest.
+LAYER_BYTES = 105_000_000
+_HELD_BYTES = 140_000_000
 
 
 def check_model(model: Any, settings: Settings) -> None:
@@ -153,7 +158,9 @@ class Measurer:
         assert split.probe is not None
         labels = source.labels if settings.labels is None else settings.labels
         choices = Choices(settings.layers, settings.pool, labels, settings.seed)
-        return Observer(split.name, split.probe, self._host.runners(source, settings.forward), choices)
+        held = sum(size_in_bytes(batch.data) for one in self.splits if one.probe for batch in one.probe.batches)
+        runners = self._host.runners(source, settings.forward)
+        return Observer(split.name, split.probe, runners, choices, min(LAYER_BYTES, _HELD_BYTES - held))
 
     def _raise_mistakes(self, outcomes: list[Any]) -> None:
         """A device that is short of memory is no mistake of the user's, and may have more next time."""

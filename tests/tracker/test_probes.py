@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.utils import data as D
 
 from lightning_mi import KernelEstimator, Tracker, capture, measure, profile
-from lightning_mi.activations import observer
 from lightning_mi.activations.pooling import WIDEST
+from lightning_mi.tracker import measurer
 from lightning_mi.tracker.probes import splits
 from tests.support import models
 from tests.support.data import streams
@@ -166,7 +166,7 @@ def test_the_advice_for_a_stream_gives_the_untrained_model(tmp_path):
 @pytest.mark.parametrize("kind", [models.ResNet, models.VAE])
 def test_layers_that_do_not_fit_together_are_observed_in_turn(tmp_path, monkeypatch, kind):
     together = fit(tmp_path / "together", kind, {"snapshots": True}, max_epochs=1).frame
-    monkeypatch.setattr(observer, "MOST_BYTES", 1)
+    monkeypatch.setattr(measurer, "LAYER_BYTES", 1)
     assert fit(tmp_path, kind, {"snapshots": True}, max_epochs=1).frame.equals(together)
     files = [sorted((folder / "information_plane/snapshots").iterdir()) for folder in (tmp_path, tmp_path / "together")]
     assert files[0][-1].read_bytes() == files[1][-1].read_bytes()

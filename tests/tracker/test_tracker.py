@@ -1,11 +1,13 @@
 """`Tracker` in loops of one's own."""
 
+import gc
 import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.fabric import Fabric
@@ -199,3 +201,21 @@ def test_a_stream_that_can_be_read_once_is_left_to_training(monkeypatch, forks):
         with pytest.raises(ValueError, match="Pass a list of some batches"):
             tracker.measure(0)
     assert len(list(batches)) == 8
+
+
+def test_a_measurement_leaves_nothing_for_the_garbage_collector():
+    model = models.ResNet()
+    tracker = Tracker(model, (X[VAL], Y[VAL]))
+    tracker.measure(0)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        tracker.measure(1)
+        gc.collect()
+        held = [
+            one for item in gc.garbage for one in gc.get_referents(item) if isinstance(one, torch.Tensor | np.ndarray)
+        ]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not held

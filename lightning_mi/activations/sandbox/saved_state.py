@@ -41,6 +41,9 @@ class SavedState:
 
     def __init__(self, roots: Iterable[Any], entries: int, devices: Iterable[torch.device] = ()) -> None:
         roots = list(roots)
+        has_threads = any(not variables.is_installed(name) for name in variables.modules_in_other_threads())
+        # Not a method: a cycle would keep the copies, and old gradients, until the next garbage collection.
+        self._is_shared = _is_users_class if has_threads else lambda kind: False
         self.random, self._walk, self._contents = RandomStates(devices), Walk(entries, self._is_shared), Contents()
         self._containers: list[tuple[Any, list[Any], bool]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = []
@@ -50,7 +53,6 @@ class SavedState:
         self._called: set[Any] = set()
         self._hiding = False
         self._packages = {type(root).__module__.partition(".")[0] for root in roots}
-        self._has_threads = any(not variables.is_installed(name) for name in variables.modules_in_other_threads())
         # Where the user's own threads run, an attribute is saved only once the replayed code has named it.
         self._shared: list[dict[str, Any]] = []
         self._names = {"training", "momentum", "forward"}
@@ -123,9 +125,6 @@ class SavedState:
                 local = getattr(item, "_local_tensor", item)
                 memories += [local] if has_plain_memory(local) else []
         self._contents.add(memories, buffers)
-
-    def _is_shared(self, kind: type) -> bool:
-        return self._has_threads and not is_foreign(kind.__module__) and not variables.is_installed(kind.__module__)
 
     def _save_object(self, item: Any) -> None:
         attributes = getattr(item, "__dict__", {})
@@ -214,6 +213,10 @@ def untouched(*objects: Any, seed: int, hide_iterators: bool = False) -> Iterato
 class _Hidden(Iterator[Any]):
     def __next__(self) -> Any:
         raise RuntimeError("it reads from an iterator of its own, whose items training would then miss.")
+
+
+def _is_users_class(kind: type) -> bool:
+    return not is_foreign(kind.__module__) and not variables.is_installed(kind.__module__)
 
 
 def _is_opaque_iterator(kind: type) -> bool:

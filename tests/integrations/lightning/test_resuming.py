@@ -85,7 +85,7 @@ def test_a_stream_that_gives_the_same_probe_again_goes_on_in_silence(tmp_path, c
 def test_other_labels_of_the_same_entropy_begin_curves_of_their_own(tmp_path, capsys):
     fit(tmp_path, callback={"labels": lambda batch: batch[1]}, max_epochs=1, **saving(tmp_path))
     run = fit(tmp_path, callback={"labels": lambda batch: batch[1].flip(0)}, ckpt_path=tmp_path / "epoch=0.ckpt")
-    assert run.frame.groupby("split").step.max().to_dict() == {"val": 10, "val_2": 20}
+    assert run.frame.groupby("split").step.max().to_dict() == {"val": 4, "val_2": 6}
     assert "its curves stand apart" in capsys.readouterr().out
 
 
@@ -210,7 +210,8 @@ def test_a_resumed_run_that_needs_another_step_begins_curves_of_its_own(tmp_path
         def validation_step(self, batch, batch_idx):
             super().validation_step([self.gain * batch[0], batch[1]], batch_idx)
 
-    fit(tmp_path, Prepared, max_epochs=1, **saving(tmp_path))
-    run = fit(tmp_path, Prepared, {"every_n_steps": 5}, ckpt_path=tmp_path / "epoch=0.ckpt")
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
+    fit(tmp_path, Prepared, max_steps=5, extra=lambda: [saver], enable_checkpointing=True)
+    run = fit(tmp_path, Prepared, {"every_n_steps": 1}, ckpt_path=tmp_path / "step=4.ckpt", max_steps=6)
     assert "run as training_step, since validation_step cannot be replayed" in capsys.readouterr().out
-    assert run.frame.groupby("split").step.max().to_dict() == {"val": 10, "val_2": 20}
+    assert run.frame.groupby("split").step.max().to_dict() == {"val": 4, "val_2": 6}
