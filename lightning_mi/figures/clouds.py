@@ -12,7 +12,7 @@ from sklearn.decomposition import PCA
 from lightning_mi.estimators.arguments import positive
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.figures import style
-from lightning_mi.figures.epochs import EpochScale, epoch_text
+from lightning_mi.figures.epochs import epoch_text, landmarks
 from lightning_mi.figures.runs import Run, chosen_radii, load_run, one_split
 from lightning_mi.figures.style import GivenAxes
 from lightning_mi.geometry import strict_arithmetic
@@ -60,7 +60,7 @@ def points(
     layer = select("layer", layer, (name for snapshot in stored for name in snapshot.layers))[0]
     given = [] if ax is None else list(np.ravel(np.array(ax, object)))
     chosen = _choose([snapshot for snapshot in stored if layer in snapshot.layers], epochs, len(given) or 4)
-    clouds = [_load(snapshot, layer, by) for snapshot in chosen]
+    clouds = [_load(snapshot, layer, by, run.clock) for snapshot in chosen]
     if by == "label" and clouds[0].y is None:
         raise ValueError("This run has no labels. Use by='cluster'.")
     radius = None
@@ -75,7 +75,7 @@ def points(
     figure, axes = style.panels(ax, len(chosen), 4, (2.5, 2.2) if solid else (2.3, 1.8), **options)
     everything = np.concatenate([coordinates for coordinates, _ in projections])
     for panel, snapshot, cloud, (coordinates, names) in zip(axes, chosen, clouds, projections, strict=True):
-        title = f"{layer}, epoch {epoch_text(snapshot.epoch)}"
+        title = f"{layer}, {run.clock} {epoch_text(snapshot.epoch)}"
         if radius is None:
             groups = _by_label(cloud)
         else:
@@ -103,17 +103,15 @@ def points(
 def _choose(stored: Sequence[Snapshot], epochs: Iterable[float] | None, count: int) -> list[Snapshot]:
     present = np.array([snapshot.epoch for snapshot in stored])
     if epochs is None:
-        # All but the untrained model come from whole epochs, since the first steps look like it.
-        later = present[present >= 1] if (present >= 1).sum() >= count else present[1:]
-        wanted = [*present[: min(1, count - 1)], *EpochScale([later]).spread(later, max(1, count - 1))]
+        wanted = list(landmarks(present, count))
     else:
         wanted = list(np.ravel(epochs if np.isscalar(epochs) else list(epochs)))
         if not wanted or not all(0 <= epoch <= present.max() + 1 for epoch in wanted):
             raise ValueError(f"epochs must be between 0 and {epoch_text(present.max())}, not {epochs!r}.")
-    return [stored[np.abs(present - epoch).argmin()] for epoch in wanted or present]
+    return [stored[np.abs(present - epoch).argmin()] for epoch in wanted]
 
 
-def _load(snapshot: Snapshot, layer: str, by: str | None) -> Layer:
+def _load(snapshot: Snapshot, layer: str, by: str | None, clock: str) -> Layer:
     content = snapshot.load()
     t, labels = content.layers[layer], content.labels
     try:
@@ -122,7 +120,7 @@ def _load(snapshot: Snapshot, layer: str, by: str | None) -> Layer:
             t, labels = t[labels != UNLABELLED], labels[labels != UNLABELLED]
         return Layer(t, labels)
     except ValueError as error:
-        raise ValueError(f"{layer} at epoch {epoch_text(snapshot.epoch)}: {error}") from None
+        raise ValueError(f"{layer} at {clock} {epoch_text(snapshot.epoch)}: {error}") from None
 
 
 def _project(clouds: Sequence[np.ndarray], solid: bool) -> list[tuple[np.ndarray, list[str]]]:

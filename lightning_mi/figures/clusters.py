@@ -44,7 +44,7 @@ def cluster_map(history: Run, layers: Names = None, *, split: str | None = None,
     for panel, layer in zip(axes, shown, strict=True):
         radii = sorted(set(chosen_radii(run, split, layer).values()))
         _draw(panel, frame[frame.layer == layer], radii, facts.num_samples, scale, colours)
-        dress(panel, "Epoch", "Radius", layer if len(run.splits) == 1 else f"{layer}, {split}")
+        dress(panel, run.clock.capitalize(), "Radius", layer if len(run.splits) == 1 else f"{layer}, {split}")
     colour_bar(axes, colours, "log₂ clusters (bits)")
     return figure
 

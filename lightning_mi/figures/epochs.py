@@ -47,6 +47,19 @@ class EpochScale:
         ax.set_xticks([], minor=True)
 
 
+def landmarks(epochs: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of the sorted `epochs`: the last, the first and some between.
+
+    >>> landmarks(np.array([0, 0.1, 0.2, *range(1, 101)]), 4).tolist()
+    [0.0, 1.0, 10.0, 100.0]
+    """
+    if count == 1 or len(epochs) == 1:
+        return epochs[-1:]
+    # All but the untrained model come from whole epochs, since the first steps look like it.
+    later = epochs[1:][epochs[1:] >= 1] if (epochs >= 1).sum() >= count else epochs[1:]
+    return np.concatenate([epochs[:1], EpochScale([later]).spread(later, count - 1)])
+
+
 def epoch_text(epoch: float) -> str:
     """An epoch in print.
 

@@ -71,7 +71,7 @@ def grid(
             ceiling = draw_ceilings(panel, tracks, variants[0], named=column == 0)
             panel.set_ylim(limits(low, high, ceiling, 0.17))
             label = f"{kind}\n{variants[0].symbol} (bits)" if column == 0 else ""
-            dress(panel, "Epoch" if last else "", label, titles[column] if number == 0 else "")
+            dress(panel, pen.clock if last else "", label, titles[column] if number == 0 else "")
             panel.tick_params(labelleft=column == 0, labelbottom=last)
         labels = _labels(tracks, variants)
         if len(variants) > 1 or labels[0] != variants[0].estimator:

@@ -34,13 +34,28 @@ def fall_of(curve: Curve) -> Fall | None:
 
 
 def findings(track: Track) -> dict[str, list[str]]:
-    """Sentences under the headings Compression, Saturation and Agreement."""
+    """Sentences under the headings Compression, Saturation and Agreement; for one measurement, Depth and Saturation."""
     across, up = plane_axes(track.series)
+    if len(track.epochs) == 1:
+        return {"Depth": _depth(track, across, up), "Saturation": _saturation(track)}
     return {
         "Compression": _compression(track, across) + _label_information(track, across, up),
         "Saturation": _saturation(track),
         "Agreement": _agreement(track),
     }
+
+
+def _depth(track: Track, across: Series | None, up: Series | None) -> list[str]:
+    sentences = ["There is one measurement, so nothing can be said of change over training."]
+    for series in filter(None, (across, up)):
+        curves = {layer: track.curve(layer, series) for layer in track.layers(series)}
+        sound = {layer: float(curve.values[0]) for layer, curve in curves.items() if not curve.saturated[0]}
+        if sound:
+            top, last = max(sound, key=sound.__getitem__), list(sound)[-1]
+            sentence = f"{series.estimator} {series.symbol} is highest on {top}, with {sound[top]:.2f} bits"
+            sentence += f", and {sound[last]:.2f} on {last}" * (top != last)
+            sentences.append(sentence + "." + " Saturated layers are left out." * (len(sound) < len(curves)))
+    return sentences + _above_the_input(track, across, up)
 
 
 def _falls(track: Track, series: Series) -> dict[str, Fall | None]:
@@ -50,12 +65,10 @@ def _falls(track: Track, series: Series) -> dict[str, Fall | None]:
 def _compression(track: Track, series: Series | None) -> list[str]:
     if series is None:
         return ["No estimate of I(X;T) was recorded."]
-    if len(track.epochs) < 2:
-        return ["There is one measurement, so nothing can be said of change."]
     falls, source = _falls(track, series), f"{series.estimator} {series.symbol}"
     sentences = [
         f"{layer} compressed by {'at least ' * fall.at_least}{fall.bits:.2f} bits: {source} fell from "
-        f"{fall.peak:.2f} at epoch {epoch_text(fall.peak_epoch)} to {fall.end:.2f} at the end."
+        f"{fall.peak:.2f} at {track.clock} {epoch_text(fall.peak_epoch)} to {fall.end:.2f} at the end."
         for layer, fall in falls.items()
         if fall and fall.bits >= LEAST_FALL
     ]
@@ -72,17 +85,22 @@ def _label_information(track: Track, across: Series | None, up: Series | None) -
     sentences, layer = [], track.layers(up)[-1]
     curve = track.curve(layer, up)
     if not (curve.saturated[[0, -1]].any() or np.isnan(curve.values[[0, -1]]).any()):
-        start = f", from {curve.values[0]:.2f} at epoch {epoch_text(curve.epochs[0])}" * (len(curve.epochs) > 1)
+        start = f", from {curve.values[0]:.2f} at {track.clock} {epoch_text(curve.epochs[0])}"
         sentences.append(
             f"{layer} ends with {curve.values[-1]:.2f} of the label's {track.label_entropy:.2f} bits{start} "
             f"({up.estimator} I(T;Y))."
         )
-    if across and across.quantity == "i_xt" and across.estimator != up.estimator:
+    return sentences + _above_the_input(track, across, up)
+
+
+def _above_the_input(track: Track, across: Series | None, up: Series | None) -> list[str]:
+    sentences = []
+    if across and up and across.quantity == "i_xt" and across.estimator != up.estimator:
         gaps = {name: track.curve(name, up).values - track.curve(name, across).values for name in track.layers(up)}
         if above := [name for name, gap in gaps.items() if (gap > 0.05).any()]:
             sentences.append(
-                f"I(T;Y) exceeds I(X;T) at times on {_listed(above)}. That can happen because {up.estimator} "
-                f"and {across.estimator} see the layer at different resolutions."
+                f"I(T;Y) exceeds I(X;T){' at times' * (len(track.epochs) > 1)} on {_listed(above)}. That can happen "
+                f"because {up.estimator} and {across.estimator} see the layer at different resolutions."
             )
     return sentences
 
@@ -103,7 +121,7 @@ def _saturation(track: Track) -> list[str]:
             else:
                 advice = "No estimator of this run is clear on all of those; more samples raise the ceiling."
             parts = [f"{layer} ({_percent(share)})" for layer, share in layers.items()]
-            where = _listed([f"{parts[0][:-1]} of measurements)", *parts[1:]])
+            where = _listed([f"{parts[0][:-1]} of measurements)", *parts[1:]] if len(track.epochs) > 1 else layers)
             sentences.append(f"{series.estimator} {series.symbol} is saturated on {where}. {advice}")
     return sentences or ["No estimate of I(X;T) or I(T;Y) is saturated."]
 
@@ -116,7 +134,7 @@ def _saturated_shares(track: Track, series: Series) -> dict[str, float]:
 def _agreement(track: Track) -> list[str]:
     falls = {series.estimator: _falls(track, series) for series in track.series if series.quantity == "i_xt"}
     sentences, agreed = [], []
-    for layer in track.widths if len(track.epochs) > 1 else []:
+    for layer in track.widths:
         bits = {name: fall.bits for name, by_layer in falls.items() if (fall := by_layer.get(layer))}
         yes = [f"{name} ({fall:.2f} bits)" for name, fall in bits.items() if fall >= LEAST_FALL]
         no = [f"{name} ({fall:.2f})" for name, fall in bits.items() if fall < LEAST_FALL]

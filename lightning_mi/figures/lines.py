@@ -11,15 +11,15 @@ from matplotlib.patches import Patch
 
 from lightning_mi.figures.epochs import EpochScale
 from lightning_mi.figures.series import Series
-from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL, saturated_key
-from lightning_mi.figures.tracks import Curve, Track
+from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL, plain_log_ticks, saturated_key
+from lightning_mi.figures.tracks import Curve, Track, clock_of
 
 
 class Pen:
     """Draws the curves of one figure, and remembers what its legend must explain."""
 
     def __init__(self, tracks: Sequence[Track]) -> None:
-        self.tracks = tracks
+        self.tracks, self.clock = tracks, clock_of(tracks)
         self.scale = EpochScale(track.epochs for track in tracks)
         self._keys: dict[str, Artist] = {}
         for track in tracks if len(tracks) > 1 else []:
@@ -32,9 +32,7 @@ class Pen:
     def series(self, ax: Axes, track: Track, layer: str, series: Series, colour: str) -> None:
         """A layer's series, with its chance level if it has one."""
         self.curve(ax, track, track.curve(layer, series), colour, layer)
-        baselines = [Series(series.estimator, f"i_ty_{kind}") for kind in ("chance", "shuffled")]
-        baseline = next((other for other in baselines if other in track.series), None)
-        if series.quantity == "i_ty" and baseline:
+        if baseline := track.baseline(series):
             ax.plot(track.epochs, track.curve(layer, baseline).values, color=colour, lw=0.8, ls=":")
             self._keys["shuffled labels"] = Line2D([], [], color=GREY, lw=0.8, ls=":")
 
@@ -82,6 +80,14 @@ def draw_ceilings(
         else:
             ax.annotate(text, (0, value), (4, 2), ax.get_yaxis_transform(), "offset points", **style)
     return value
+
+
+def log_if_wide(ax: Axes) -> None:
+    """Make the y axis logarithmic if what is drawn spans more than a factor of 30."""
+    low, high = ax.dataLim.intervaly
+    if 0 < 30 * low < high:
+        ax.set_yscale("log")
+        plain_log_ticks(ax.yaxis)
 
 
 def limits(low: float, high: float, ceiling: float, room: float = 0.1, floor: float = 0) -> tuple[float, float]:

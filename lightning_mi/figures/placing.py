@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
-_LONG = 16
+_LONG, _TOO_LONG = 16, 30
 _ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)
 _GAPS = np.array([7.0, 14.0, 24.0, 38.0, 56.0, 80.0, 110.0, 145.0])
@@ -21,6 +21,20 @@ def short_names(names: Sequence[str]) -> list[str]:
     shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))][:-1]
     start = ".".join(shared) + "."
     return [f"…{name.removeprefix(start)}" if shared and name.startswith(start) else name for name in names]
+
+
+def tick_names(names: Sequence[str]) -> list[str]:
+    """Short names for an axis. Those that are still too long are cut where they stay distinct.
+
+    >>> tick_names(["fc", "a_very_long_name_for_a_block.with_a_tail"])
+    ['fc', 'a_very_long_na…ock.with_a_tail']
+    """
+    short = short_names(names)
+    for head in _TOO_LONG // 2 - 1, 0, _TOO_LONG - 2:
+        cut = [n if len(n) <= _TOO_LONG else f"{n[:head]}…{n[head + 1 - _TOO_LONG :]}" for n in short]
+        if len(set(cut)) == len(cut):
+            return cut
+    return short
 
 
 def place_names(

@@ -17,7 +17,7 @@ from lightning_mi.figures.lines import draw_ceilings, limits
 from lightning_mi.figures.runs import Runs
 from lightning_mi.figures.series import Series, plane_axes
 from lightning_mi.figures.style import GivenAxes
-from lightning_mi.figures.tracks import Track, build_tracks, present_series
+from lightning_mi.figures.tracks import Track, build_tracks, clock_of, present_series
 from lightning_mi.figures.training_curves import draw_curves
 from lightning_mi.figures.trajectories import BAND, MARKERS, Trajectory, name_ends
 from lightning_mi.history.selecting import Names, select
@@ -81,10 +81,10 @@ def animate_plane(
         raise ValueError(f"frames must be at least 2, not {frames}.")
     figure, axes, trajectories = _draw(tracks, notes, across, up, layers, ax)
     epochs = np.unique(np.concatenate([track.epochs for track in tracks]))
-    clock = axes[0].set_title("Epoch 0", loc="right", fontsize=style.FONT_SIZE)
+    clock = axes[0].set_title(f"{clock_of(tracks)} 0", loc="right", fontsize=style.FONT_SIZE)
 
     def show(epoch: float) -> list[Artist]:
-        clock.set_text(f"Epoch {epoch_text(epoch)}")
+        clock.set_text(f"{clock_of(tracks)} {epoch_text(epoch)}")
         for trajectory in trajectories:
             trajectory.show(epoch)
         return []
@@ -125,7 +125,7 @@ def _draw(
         style.legend(figure, keys, loc="outside lower center", ncols=2)
     else:
         style.legend(axes[0], keys, loc="best")
-    bar = style.colour_bar(axes, ScalarMappable(scale.norm, colours), "Epoch")
+    bar = style.colour_bar(axes, ScalarMappable(scale.norm, colours), clock_of(tracks))
     ticks, labels = scale.ticks()
     bar.set_ticks(ticks, labels=labels)
     bar.minorticks_off()

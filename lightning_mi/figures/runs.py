@@ -65,6 +65,11 @@ def estimator_settings(history: History) -> dict[str, dict[str, Any]]:
 def obstacle(first: History, second: History, split: str) -> str | None:
     """What `second` has that keeps its split from being averaged with `first`'s, or None."""
     ours, theirs = first.splits[split], second.splits[split]
+    if first.clock != second.clock:
+        return f"it counts {second.clock}s, not {first.clock}s"
+    spans = [(run.moments[0].epoch, run.moments[-1].epoch) for run in (first, second)]
+    if max(len(first), len(second)) > 1 and max(start for start, _ in spans) > min(end for _, end in spans):
+        return f"no {first.clock}s in common"
     if ours.num_samples != theirs.num_samples:
         return f"n = {theirs.num_samples:,} against {ours.num_samples:,}"
     entropies: Any = ours.label_entropy, theirs.label_entropy

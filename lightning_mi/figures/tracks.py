@@ -11,6 +11,8 @@ from lightning_mi.figures.series import ABOUT_INPUT, Series
 from lightning_mi.history import History
 from lightning_mi.history.selecting import Names, select
 
+_BOTH_CLOCKS = "Epoch or step"
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -26,7 +28,7 @@ class Track:
     """One split of runs that can be averaged.
 
     Runs are interpolated at the epochs of the one that ends first, so that every point is a mean over
-    all of them. A mean is saturated where any run is.
+    all of them. A mean is saturated where any run is. Runs of one measurement each are averaged whenever it was.
     """
 
     def __init__(self, runs: Mapping[str, History], split: str, label: str = "") -> None:
@@ -39,7 +41,9 @@ class Track:
         self.widths = facts[0].widths
         self.settings = estimator_settings(next(iter(runs.values())))
         shortest = min((table.epochs for table in self._tables), key=lambda epochs: epochs[-1])
-        self.epochs = shortest[shortest >= max(table.epochs[0] for table in self._tables)]
+        start = max(table.epochs[0] for table in self._tables)
+        self.epochs = shortest[shortest >= min(start, shortest[-1])]
+        self.clock = next(iter(runs.values())).clock
         self._keys = [key for key in self._tables[0].places if all(key in t.places for t in self._tables)]
         self.series = list(dict.fromkeys(series for _, series in self._keys))
 
@@ -48,6 +52,16 @@ class Track:
         rank = {name: place for place, name in enumerate(self.widths)}
         names = [layer for layer, other in self._keys if other == series]
         return sorted(names, key=lambda name: rank.get(name, len(rank)))
+
+    def order(self, series: Iterable[Series]) -> list[str]:
+        """The layers that have any of some series, in execution order."""
+        having = dict.fromkeys(name for one in series for name in self.layers(one))
+        return [name for name in dict.fromkeys([*self.widths, *having]) if name in having]
+
+    def baseline(self, series: Series) -> Series | None:
+        """What shuffled labels score on an I(T;Y), if that was recorded."""
+        kinds = ("chance", "shuffled") if series.quantity == "i_ty" else ()
+        return next((s for kind in kinds if (s := Series(series.estimator, f"i_ty_{kind}")) in self.series), None)
 
     def curve(self, layer: str, series: Series) -> Curve:
         """The mean with one standard deviation, or a single run with its own error bars."""
@@ -124,6 +138,9 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
                 tracks.append(Track(cohort, split, ", ".join(filter(None, parts))))
             notes += cohort_notes(cohorts, split)
     notes += size_notes(tracks, notes)
+    if clock_of(tracks) == _BOTH_CLOCKS and any(len(track.epochs) > 1 for track in tracks):
+        by_steps = cohort_name(track.label for track in tracks if track.clock == "step")
+        notes.append(f"The time of {by_steps} is in steps, and that of the others in epochs.")
     return tracks, list(dict.fromkeys(notes + [note for track in tracks for note in ending_notes(track)]))
 
 
@@ -132,7 +149,7 @@ def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, Histor
     cohorts: list[dict[str, History]] = []
     for name, history in runs.items():
         if len(history) and split in history.splits:
-            fitting = (c for c in cohorts if obstacle(next(iter(c.values())), history, split) is None)
+            fitting = (c for c in cohorts if not any(obstacle(other, history, split) for other in c.values()))
             if (cohort := next(fitting, None)) is None:
                 cohorts.append({name: history})
             else:
@@ -148,11 +165,12 @@ def cohort_name(cohort: Iterable[str]) -> str:
 
 def cohort_notes(cohorts: Sequence[Mapping[str, History]], split: str) -> list[str]:
     """Why each cohort stands apart from the first."""
-    firsts = [next(iter(cohort.values())) for cohort in cohorts]
-    return [
-        f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: {obstacle(firsts[0], first, split)}."
-        for cohort, first in zip(cohorts[1:], firsts[1:], strict=True)
-    ]
+    notes = []
+    for cohort in cohorts[1:]:
+        reasons = (obstacle(ours, theirs, split) for ours in cohorts[0].values() for theirs in cohort.values())
+        reason = next(filter(None, reasons))
+        notes.append(f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: {reason}.")
+    return notes
 
 
 def size_notes(tracks: Sequence[Track], said: Sequence[str]) -> list[str]:
@@ -173,7 +191,15 @@ def ending_notes(track: Track) -> list[str]:
     shortest = min(ends, key=ends.__getitem__)
     if ends[shortest] >= 0.95 * max(ends.values()):
         return []
-    return [f"The mean stops at epoch {ends[shortest]:,.6g}, where {shortest} ends."]
+    if all(len(history) == 1 for history in track.runs.values()):
+        return [f"The mean is of measurements at {track.clock}s {ends[shortest]:,.6g} to {max(ends.values()):,.6g}."]
+    return [f"The mean stops at {track.clock} {ends[shortest]:,.6g}, where {shortest} ends."]
+
+
+def clock_of(tracks: Sequence[Track]) -> str:
+    """What a figure calls its time: "Epoch", "Step", or both if its tracks differ."""
+    clocks = {track.clock for track in tracks} or {"epoch"}
+    return clocks.pop().capitalize() if len(clocks) == 1 else _BOTH_CLOCKS
 
 
 def present_series(tracks: Sequence[Track]) -> list[Series]:

@@ -6,10 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from lightning_mi.figures.lines import Pen, draw_ceilings, limits
+from lightning_mi.figures.lines import Pen, draw_ceilings, limits, log_if_wide
 from lightning_mi.figures.runs import Runs
 from lightning_mi.figures.series import ABOUT_INPUT, Series, best, named, plane_axes
-from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels, plain_log_ticks
+from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
 from lightning_mi.figures.tracks import Track, build_tracks, present_series
 from lightning_mi.history.selecting import Names, select
 
@@ -71,7 +71,7 @@ def draw_curves(
             for layer in track.layers(series):
                 if layer in shown:
                     pen.series(panel, track, layer, series, palette[layer])
-        dress(panel, "Epoch", series.label)
+        dress(panel, pen.clock, series.label)
         if series.in_bits:
             low, high = panel.dataLim.intervaly
             ceiling = draw_ceilings(panel, tracks, series)
@@ -79,7 +79,7 @@ def draw_curves(
             floor = max(0, ceiling - 2) if series.quantity in ("log_clusters", "cluster_entropy") else 0
             panel.set_ylim(limits(low, high, ceiling, floor=floor))
         else:
-            _log_if_wide(panel)
+            log_if_wide(panel)
     entries = [(Line2D([], [], color=palette[layer], lw=1.6), layer) for layer in shown]
     if ax is None:
         longest = max((len(label) for _, label in [*entries, *pen.keys()]), default=0)
@@ -99,12 +99,5 @@ def _draw_loss(ax: Axes, pen: Pen) -> None:
         if runs not in drawn and (loss := track.loss()):
             pen.curve(ax, track, loss, "#222222", "loss")
             drawn.append(runs)
-    dress(ax, "Epoch", "Training loss")
-    _log_if_wide(ax)
-
-
-def _log_if_wide(ax: Axes) -> None:
-    low, high = ax.dataLim.intervaly
-    if 0 < 30 * low < high:
-        ax.set_yscale("log")
-        plain_log_ticks(ax.yaxis)
+    dress(ax, pen.clock, "Training loss")
+    log_if_wide(ax)

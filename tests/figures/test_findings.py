@@ -43,7 +43,23 @@ def test_disagreement_leaves_saturated_estimates_out(written):
 
 
 def test_one_measurement_and_label_information_above_input_information(written):
-    sentences = said(written({"a": {"kernel/i_xt": [0.5], "decoder/i_ty": [0.9]}}, [0]))["Compression"]
+    sentences = said(written({"a": {"kernel/i_xt": [0.5], "decoder/i_ty": [0.9]}}, [0]))["Depth"]
     assert "one measurement" in sentences[0]
-    assert sentences[1] == "a ends with 0.90 of the label's 1.00 bits (decoder I(T;Y))."
-    assert sentences[2].startswith("I(T;Y) exceeds I(X;T) at times on a.")
+    assert sentences[2] == "decoder I(T;Y) is highest on a, with 0.90 bits."
+    assert sentences[3].startswith("I(T;Y) exceeds I(X;T) on a.")
+
+
+def test_the_highest_layer_is_never_a_saturated_one(written):
+    history = written({"a": {"kernel/i_xt": [(8,)]}, "b": {"kernel/i_xt": [5]}, "c": {"kernel/i_xt": [2]}}, [0])
+    assert said(history)["Depth"][1] == (
+        "kernel I(X;T) is highest on b, with 5.00 bits, and 2.00 on c. Saturated layers are left out."
+    )
+
+
+def test_a_run_without_epochs_is_told_in_steps(written):
+    history = written({"a": {"kernel/i_xt": [3, 6, 2], "decoder/i_ty": [0.2, 1, 1]}}, [0, 50, 100])
+    history.clock = "step"
+    assert said(history)["Compression"] == [
+        "a compressed by 4.00 bits: kernel I(X;T) fell from 6.00 at step 50 to 2.00 at the end.",
+        "a ends with 1.00 of the label's 1.00 bits, from 0.20 at step 0 (decoder I(T;Y)).",
+    ]

@@ -92,7 +92,7 @@ def test_runs_without_labels_and_of_another_size(show, written):
     assert page.locator("#run option").all_text_contents() == ["run 1", "run 2"]
     assert page.text_content("#plane .xtitle") == "Epoch"
     page.select_option("#run", "run 2")
-    assert (paths(page), page.is_disabled("#play")) == ([[2]], True)
+    assert (paths(page), page.is_hidden("#play")) == ([[2]], True)
 
 
 def test_sizes_are_compared_across_split_names(written, tmp_path):
@@ -113,3 +113,37 @@ def test_only_an_earlier_report_is_replaced(written, tmp_path):
     with pytest.raises(FileExistsError, match="not a report"):
         report(history, tmp_path / "history.csv")
     assert len(History.load(tmp_path)) == 3
+
+
+def by_depth(page, chart):
+    return page.evaluate(f"{chart}.data.find(t => t.name == 'depth').y")
+
+
+def test_the_charts_against_depth_follow_the_slider_and_count_steps(show, written):
+    layers = {"b": {"kernel/i_xt": [1, (8,), 3]}, "a": {"kernel/i_xt": [4, 5, 6]}}
+    history = written({name: series | {"decoder/i_ty": [0, 1, 1]} for name, series in layers.items()}, [0, 10, 20])
+    history.clock = "step"
+    page = show(history)
+    assert by_depth(page, "depthAcross") == [3, 6]
+    page.focus("#epoch")
+    page.keyboard.press("ArrowLeft")
+    assert (by_depth(page, "depthAcross"), page.inner_text("#depth h2")) == ([8, 5], "By depth, at step 10")
+    assert page.locator("#depthAcross .xtick text").all_text_contents() == ["b", "a"]
+    page.locator("#depthAcross").scroll_into_view_if_needed()
+    page.locator("#depthAcross .point").first.hover(force=True)
+    assert page.text_content("#depthAcross .hovertext") == "b, step 10I(X;T) = 8.000 bits (saturated)"
+    assert "epoch" not in page.inner_text("main").lower()
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_one_measurement_is_shown_against_depth_first(show, written, labelled):
+    more = {"decoder/i_ty": [0.5]} if labelled else {}
+    names = [f"model.encoder.layers.{k}.<b>feed_forward" for k in range(30)]
+    page = show(written({n: {"kernel/i_xt": [k / 4], "layer/scale": [k], **more} for k, n in enumerate(names)}, [0]))
+    assert by_depth(page, "depthAcross") == [k / 4 for k in range(30)]
+    assert page.locator("#depthAcross .xtick text").last.text_content() == "…layers.29.<b>feed_forward"
+    assert (page.is_visible("#plane"), page.is_visible("#depthUp")) == (labelled, labelled)
+    assert page.locator("#depth").bounding_box()["y"] < page.locator(".stage").bounding_box()["y"]
+    assert "epoch" not in page.inner_text("main").lower()
+    page.select_option("#extra", "Layer scale")
+    assert by_depth(page, "depthThird") == list(range(30))

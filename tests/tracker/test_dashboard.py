@@ -5,11 +5,13 @@ import itertools
 import re
 
 import matplotlib.image
+import torch
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from torch import nn
 
-from lightning_mi import BinningEstimator, InformationPlaneCallback
+from lightning_mi import BinningEstimator, InformationPlaneCallback, profile
 from lightning_mi.tracker.schedule import Schedule
-from tests.support.runs import events, fit
+from tests.support.runs import events, fit, loaders
 
 
 def charts(board):
@@ -57,3 +59,14 @@ def test_the_default_schedule_thins_out():
     epochs = [epoch for epoch in range(1, 10_001) if Schedule().after_epoch(epoch)]
     assert epochs[:100] == list(range(1, 101))
     assert all(1.02 < later / earlier < 1.04 for earlier, later in itertools.pairwise(epochs[101:]))
+
+
+def test_a_single_measurement_is_drawn_against_depth(tmp_path):
+    profile(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), (torch.randn(40, 4), torch.arange(40) % 2), log_dir=tmp_path)
+    assert events(tmp_path).Tags()["images"] == ["mi_depth/probe"]
+
+
+def test_an_evaluation_adds_its_depth_figure_beside_the_fits_plane(tmp_path):
+    run = fit(tmp_path, logger=True, max_epochs=1)
+    run.trainer.validate(run.model, loaders(run.model)[1], verbose=False)
+    assert sorted(events(run.trainer.log_dir).Tags()["images"]) == ["mi_depth/validate", "mi_information_plane"]

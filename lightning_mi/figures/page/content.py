@@ -8,6 +8,7 @@ from matplotlib.colors import to_hex
 
 from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.findings import findings
+from lightning_mi.figures.placing import tick_names
 from lightning_mi.figures.series import ABOUT_INPUT, Series, plane_axes
 from lightning_mi.figures.style import EPOCH_COLOURS, colours
 from lightning_mi.figures.tracks import Curve, Track, cohort_name, cohort_notes, cohorts_of, ending_notes, size_notes
@@ -46,19 +47,23 @@ def _track(track: Track) -> dict[str, Any]:
     ticks, labels = scale.ticks()
     facts = [f"n = {track.num_samples:,}", f"split {track.split}"]
     facts += [] if track.label_entropy is None else [f"H(Y) = {track.label_entropy:.3f} bits"]
-    facts += [f"{len(track.epochs):,} measurements to epoch {epoch_text(track.epochs[-1])}"]
+    end = f"{track.clock} {epoch_text(track.epochs[-1])}"
+    # A model that is measured outside any run has no epoch, which is stored as 0.
+    once = "one measurement" + f" at {end}" * bool(track.epochs[-1])
+    facts += [f"{len(track.epochs):,} measurements to {end}" if len(track.epochs) > 1 else once]
     loss = track.loss()
     return {
         "label": track.label,
         "facts": " · ".join(facts),
         "band": track.band_meaning,
+        "clock": track.clock,
         "epochs": [epoch_text(epoch) for epoch in track.epochs],
         "places": _numbers(scale.norm(track.epochs)),
         "colours": [to_hex(colour) for colour in EPOCH_COLOURS(scale.norm(track.epochs))],
         "ticks": {"places": _numbers(scale.norm(np.array(ticks))), "labels": labels},
         "layers": [
-            {"name": name, "colour": colour, "width": track.widths.get(name)}
-            for name, colour in zip(layers, palette, strict=True)
+            {"name": name, "tick": tick, "colour": colour, "width": track.widths.get(name)}
+            for name, tick, colour in zip(layers, tick_names(layers), palette, strict=True)
         ],
         "series": [_series(track, series, layers) for series in track.series if not series.is_companion],
         "views": _views(track),

@@ -13,6 +13,9 @@ const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(
 const seriesOf = (key) => track.series.find((series) => series.key === key);
 const currentView = () => track.views[byId("estimator").selectedIndex];
 const moment = () => Number(slider.value);
+const once = () => track.epochs.length === 1;
+const clockTitle = () => track.clock[0].toUpperCase() + track.clock.slice(1);
+const heading = (name, epoch) => `<b>${plain(name)}</b>${once() ? "" : `, ${track.clock} ${epoch}`}`;
 
 function element(tag, text, ...children) {
   const made = document.createElement(tag);
@@ -42,7 +45,7 @@ function reading(series, curve, k) {
 }
 
 // The range of all layers and epochs, so that the axes hold still while the slider moves.
-function rangeInBits(series, room) {
+function fullRange(series, room) {
   let [low, high] = [0, series.ceiling ? series.ceiling[1] : 0];
   for (const curve of series.curves.filter(Boolean)) {
     curve.values.forEach((value, k) => {
@@ -87,14 +90,16 @@ function plot(id, traces, layout) {
   };
   const first = !byId(id).layout;
   Plotly.react(id, traces, { ...shared, ...layout }, config);
+  if (Math.abs(byId(id).querySelector(".main-svg").clientWidth - byId(id).clientWidth) > 1) Plotly.Plots.resize(id);
   if (first) byId(id).on("plotly_afterplot", moveCursors);
 }
 
 function drawPlane() {
   const view = currentView();
+  if (!view.y && once()) return;
   if (!view.y) return drawCurves("plane", seriesOf(view.x));
   const [across, up] = [seriesOf(view.x), seriesOf(view.y)];
-  const ranges = [rangeInBits(across, 0.05), rangeInBits(up, 0.14)];
+  const ranges = [fullRange(across, 0.05), fullRange(up, 0.14)];
   const spans = ranges.map(([low, high]) => high - low);
   const count = moment() + 1;
   const paths = [];
@@ -105,7 +110,7 @@ function drawPlane() {
     const colours = track.colours.slice(0, count);
     const faces = colours.map((colour, k) => (x.saturated[k] || y.saturated[k] ? "white" : colour));
     const text = colours.map(
-      (_, k) => `<b>${plain(layer.name)}</b>, epoch ${track.epochs[k]}${reading(across, x, k)}${reading(up, y, k)}`,
+      (_, k) => `${heading(layer.name, track.epochs[k])}${reading(across, x, k)}${reading(up, y, k)}`,
     );
     const path = { x: x.values.slice(0, count), y: y.values.slice(0, count), text, hoverinfo: "text" };
     paths.push({ ...path, mode: "lines", line: { color: layer.colour, width: 1 }, name: "path" });
@@ -134,15 +139,15 @@ function drawPlane() {
       error_x: bars(x),
       error_y: bars(y),
     });
-    names.push({ x: path.x[k], y: path.y[k], text: plain(layer.name), arrowcolor: layer.colour });
+    names.push({ x: path.x[k], y: path.y[k], text: plain(layer.tick), arrowcolor: layer.colour });
   }
-  const colorbar = { title: { text: "Epoch" }, thickness: 12, outlinewidth: 0 };
+  const colorbar = { title: { text: clockTitle() }, thickness: 12, outlinewidth: 0 };
   Object.assign(colorbar, { tickvals: track.ticks.places, ticktext: track.ticks.labels });
   const scale = { x: [null], y: [null], mode: "markers", marker: { color: [0], coloraxis: "coloraxis" } };
   plot("plane", [...paths, ...heads, scale], {
     xaxis: axis(across.label, { range: ranges[0] }),
     yaxis: axis(up.label, { range: ranges[1] }),
-    coloraxis: { colorscale: data.epochColours, cmin: 0, cmax: 1, colorbar },
+    coloraxis: { colorscale: data.epochColours, cmin: 0, cmax: 1, colorbar, showscale: !once() },
     shapes: [...ceiling(across, true), ...ceiling(up, false)],
     annotations: spreadOut(names, ranges),
   });
@@ -169,7 +174,7 @@ function spreadOut(names, [across, up]) {
 function curveTraces(series, curve, name, colour) {
   const x = curve.places ?? track.places;
   const epochs = curve.epochs ?? track.epochs;
-  const text = x.map((_, k) => `<b>${plain(name)}</b>, epoch ${epochs[k]}${reading(series, curve, k)}`);
+  const text = x.map((_, k) => `${heading(name, epochs[k])}${reading(series, curve, k)}`);
   const edge = (sign) => curve.values.map((value, k) => (value === null ? null : value + sign * curve.reach[k]));
   const band = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const sound = curve.values.map((value, k) => (curve.saturated[k] ? null : value));
@@ -197,13 +202,63 @@ function drawCurves(id, series) {
     ? shownLayers(series).flatMap((layer) => curveTraces(series, layer.curves[0], layer.name, layer.colour))
     : curveTraces(series, track.loss, "Training", "#222222");
   const ticks = { tickvals: track.ticks.places, ticktext: track.ticks.labels, range: [-0.02, 1.02] };
-  const yaxis = axis(series.label, series.inBits ? { range: rangeInBits(series, 0.16) } : { rangemode: "tozero" });
+  const yaxis = axis(series.label, series.inBits ? { range: fullRange(series, 0.16) } : { rangemode: "tozero" });
   yaxis.title.text = yaxis.title.text.replace(", ", ",<br>");
   plot(id, traces, {
-    xaxis: axis("Epoch", ticks),
+    xaxis: axis(clockTitle(), ticks),
     yaxis,
     shapes: ceiling(series, false),
   });
+}
+
+function drawDepth(id, series) {
+  const k = moment();
+  const layers = shownLayers(series);
+  const x = [...layers.keys()];
+  const each = (read) => layers.map((layer) => read(layer.curves[0], layer));
+  const y = each((curve) => curve.values[k]);
+  const line = { x, mode: "lines", hoverinfo: "skip" };
+  const dots = {
+    x,
+    y,
+    name: "depth",
+    mode: "markers",
+    text: each((curve, layer) => heading(layer.name, track.epochs[k]) + reading(series, curve, k)),
+    hoverinfo: "text",
+    marker: {
+      size: 8,
+      color: each((curve, layer) => (curve.saturated[k] ? "white" : layer.colour)),
+      line: { width: 1.5, color: each((_, layer) => layer.colour) },
+    },
+    error_y: { visible: each((curve) => curve.reach).some(Boolean), array: each((curve) => curve.reach?.[k]), color: GREY, thickness: 1 },
+  };
+  // As many names as fit, the last among them.
+  const room = byId(id).clientWidth - 80;
+  const named = x.filter((place) => (x.length - 1 - place) % Math.ceil((15 * x.length) / room) === 0);
+  const upright = named.some((place) => 8 * layers[place].tick.length * named.length > room);
+  const ticks = { tickvals: named, ticktext: named.map((place) => plain(layers[place].tick)), tickangle: upright ? -90 : 0 };
+  const traces = [
+    { ...line, y, line: { color: GREY, width: 1 }, opacity: 0.4 },
+    { ...line, y: each((curve) => (curve.saturated[k] ? null : curve.values[k])), line: { color: GREY, width: 2 } },
+    dots,
+  ];
+  plot(id, traces, {
+    xaxis: axis("Layer", { ...ticks, range: [-0.5, x.length - 0.5], showgrid: false }),
+    yaxis: axis(series.label, { range: fullRange(series, 0.16) }),
+    shapes: ceiling(series, false),
+  });
+}
+
+function drawDepths() {
+  const view = currentView();
+  const charts = { depthAcross: seriesOf(view.x), depthUp: seriesOf(view.y), depthThird: extras()[byId("extra").selectedIndex] };
+  const longest = Math.max(...track.layers.map((layer) => layer.tick.length));
+  byId("depth").style.setProperty("--least-width", `${Math.max(320, 80 + 15 * track.layers.length)}px`);
+  byId("depth").style.setProperty("--height", `${260 + 6 * longest}px`);
+  byId("depthTitle").textContent = once() ? "By depth" : `By depth, at ${track.clock} ${track.epochs[moment()]}`;
+  // All take their places before any is drawn, since a chart's width depends on how many there are.
+  for (const [id, series] of Object.entries(charts)) byId(id).hidden = !series?.curves;
+  for (const [id, series] of Object.entries(charts)) if (series?.curves) drawDepth(id, series);
 }
 
 // The mark of the current epoch lies over a chart, because redrawing the charts would slow the slider.
@@ -220,24 +275,26 @@ function moveCursors() {
 }
 
 function extras() {
-  return [...(track.loss ? [{ label: "Training loss", symbol: "loss" }] : []), ...track.series];
+  return [...(track.loss && !once() ? [{ label: "Training loss", symbol: "loss" }] : []), ...track.series];
 }
 
 function showMoment() {
-  byId("now").textContent = `Epoch ${track.epochs[moment()]}`;
+  byId("now").textContent = `${clockTitle()} ${track.epochs[moment()]}`;
   slider.setAttribute("aria-valuetext", byId("now").textContent);
   drawPlane();
+  drawDepths();
   moveCursors();
 }
 
 function drawAll() {
   const view = currentView();
   byId("across").hidden = byId("up").hidden = !view.y;
-  if (view.y) {
+  byId("plane").hidden = once() && !view.y;
+  if (view.y && !once()) {
     drawCurves("across", seriesOf(view.x));
     drawCurves("up", seriesOf(view.y));
   }
-  drawCurves("third", extras()[byId("extra").selectedIndex]);
+  if (!once()) drawCurves("third", extras()[byId("extra").selectedIndex]);
   const banded = seriesOf(view.x).curves.some((curve) => curve?.reach);
   byId("key").textContent =
     "Hollow marks are saturated: they show a limit of the estimator, not the layer." +
@@ -265,7 +322,9 @@ function chooseRun() {
   track = data.tracks[byId("run").selectedIndex];
   slider.max = track.epochs.length - 1;
   slider.value = track.epochs.includes(epoch) ? track.epochs.indexOf(epoch) : slider.max;
-  byId("play").disabled = slider.disabled = track.epochs.length < 2;
+  slider.setAttribute("aria-label", clockTitle());
+  byId("player").hidden = byId("curves").hidden = once();
+  byId("charts").classList.toggle("once", once());
   byId("facts").textContent = `${track.label} · ${track.facts}`;
   fillSelect(byId("estimator"), track.views.map((view) => view.label));
   fillSelect(byId("extra"), extras().map((series) => series.label));

@@ -1,4 +1,4 @@
-"""What TensorBoard gets beyond scalars: a layout that overlays the layers, and the plane as an image."""
+"""What TensorBoard gets beyond scalars: a layout that overlays the layers, and a figure as an image."""
 
 import re
 import time
@@ -43,8 +43,11 @@ class Dashboard:
             writer.add_custom_scalars(_LAYOUTS[writer])
 
     def draw(self, history: History, step: int, *, final: bool = False) -> None:
-        """Put the plane under Images, if it is time and there is anything new."""
-        if not self._writers or len(history) == self._drawn:
+        """Put the plane under Images, if it is time and there is anything new.
+
+        One measurement makes no trajectory, so a History that ends with one is drawn against depth.
+        """
+        if not self._writers or len(history) == self._drawn or (len(history) == 1 and not final):
             return
         first_epoch_done = self._drawn == 0 and history.moments[-1].epoch >= 1
         if not (final or first_epoch_done or time.monotonic() >= self._due):
@@ -52,16 +55,19 @@ class Dashboard:
         # Imported here, so that runs without TensorBoard never load matplotlib.
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-        from lightning_mi.figures import plane
+        from lightning_mi.figures import depth, plane
 
         start, self._drawn = time.monotonic(), len(history)
-        figure = plane(history)
+        if len(history) == 1 and history.columns()[0]:
+            figure, tag = depth(history), f"depth/{'_'.join(history.splits)}"
+        else:
+            figure, tag = plane(history), "information_plane"
         figure.set_dpi(120)
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
         for writer in self._writers:
             pixels = np.asarray(canvas.buffer_rgba())[..., :3]
-            writer.add_image(f"{self._prefix}_information_plane", pixels, step, dataformats="HWC")
+            writer.add_image(f"{self._prefix}_{tag}", pixels, step, dataformats="HWC")
             writer.flush()
         self._due = start + (time.monotonic() - start) / _COST_SHARE
 

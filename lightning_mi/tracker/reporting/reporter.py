@@ -81,12 +81,11 @@ class Reporter:
             self._messages.warn(f"Snapshots stop at step {parts[0].moment.step}, and the run goes on. {error}")
 
     def finish(self) -> None:
-        """Make sure of the files, and draw the final plane."""
+        """Make sure of the files, and draw the final figure."""
         if len(self._state.history):
             self._save()
-        if not self._evaluation:
-            with self._messages.surviving("update TensorBoard's layout and plane"):
-                self._dashboard.draw(self._state.history, self._step, final=True)
+        with self._messages.surviving("update TensorBoard's layout and plane"):
+            self._dashboard.draw(self._state.history, self._step, final=True)
 
     def _key(self, split: str, layer: str, estimator: str, quantity: str) -> str:
         return f"{self._prefix}_{estimator}_{quantity}/{f'{split}/' if self._names_splits else ''}{layer}"
