@@ -23,15 +23,24 @@ WIDTHS = (784, 1024, 20, 20, 20, 10)
 
 
 class MNISTNetwork(LightningModule):
-    """Fully connected layers, trained by plain SGD."""
+    """Fully connected layers, trained by plain SGD. They start from Glorot's weights, as in Keras, or from torch's."""
 
     def __init__(
-        self, rate: float = RATE, widths: Sequence[int] = WIDTHS, activation: type[nn.Module] = nn.Tanh
+        self,
+        rate: float = RATE,
+        widths: Sequence[int] = WIDTHS,
+        activation: type[nn.Module] = nn.Tanh,
+        *,
+        glorot: bool = True,
     ) -> None:
         super().__init__()
         self.rate, self.net = rate, nn.Sequential()
         for before, width in pairwise(widths):
-            self.net.extend([nn.Linear(before, width), activation()])
+            linear = nn.Linear(before, width)
+            if glorot:
+                nn.init.xavier_uniform_(linear.weight)
+                nn.init.zeros_(linear.bias)
+            self.net.extend([linear, activation()])
         del self.net[-1]
 
     def forward(self, images: Tensor) -> Tensor:

@@ -65,3 +65,13 @@ def declared(estimator: str, quantity: str) -> Quantity:
     if (enclosed := re.sub("_(low|high)$", "", quantity)) != quantity:
         return declared(estimator, enclosed)._replace(symbol=quantity)
     return Quantity(quantity, BITS, quantity.startswith("i_ty"))
+
+
+def lineage(estimator: str) -> tuple[str, int]:
+    """The estimator whose curves a name continues in a resumed run, and its place among their names.
+
+    >>> lineage("decoder_v2"), lineage("decoder")
+    (('decoder', 2), ('decoder', 1))
+    """
+    found = re.fullmatch(r"(.+)_v(\d+)", estimator)
+    return (found[1], int(found[2])) if found else (estimator, 1)

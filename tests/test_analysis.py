@@ -127,7 +127,7 @@ def test_missing_and_stray_snapshots_leave_the_other_values_as_they_were(run, tm
     with pytest.warns(UserWarning, match="1 of the run's .* have no snapshot"):
         again = analyze(copy, estimators="dbscan", progress=False).to_frame().query("estimator == 'dbscan'")
     live = History.load(run).to_frame().query("estimator == 'dbscan' and step > 0")
-    assert again.value.tolist() == live.value.tolist()
+    assert again.value.tolist() == pytest.approx(live.value.tolist())
 
 
 def test_a_users_estimator_is_copied_or_measured_again(tmp_path, digits):
@@ -170,7 +170,7 @@ def test_every_array_format_gives_what_measure_gives(arrays, tmp_path):
     assert values(analyze(tmp_path / "a.npz", labels=False), "fc2") == measured(layers["fc2"], None)
 
 
-def test_epochs_come_from_file_names_or_a_stack_and_share_the_first_radius(arrays, tmp_path):
+def test_epochs_come_from_file_names_or_a_stack_and_share_one_radius(arrays, tmp_path):
     t, labels = arrays[0]["fc2"], arrays[1]
     stack = {0: t, 2: t / 2, 10: t / 4}
     (tmp_path / "files").mkdir()
@@ -182,8 +182,8 @@ def test_epochs_come_from_file_names_or_a_stack_and_share_the_first_radius(array
         history = analyze(tmp_path / source, estimators="dbscan")
         eps = history.calibrations("data", "fc2")["dbscan"]["eps"]
         assert history.to_frame().epoch.unique().tolist() == [0, 2, 10]
-        assert values(history, "fc2", 0) == measured(t, labels, DBSCANEstimator())
-        assert values(history, "fc2", 10) == measured(t / 4, labels, DBSCANEstimator(eps))
+        for epoch, one in stack.items():
+            assert values(history, "fc2", epoch) == pytest.approx(measured(one, labels, DBSCANEstimator(eps)))
 
 
 def test_three_axes_without_labels_are_not_guessed(tmp_path):

@@ -23,7 +23,6 @@ from examples.szt import Rows
 from lightning_mi import (
     BinningEstimator,
     ConditionalEstimator,
-    DBSCANEstimator,
     DBSCANSweepEstimator,
     DecoderEstimator,
     History,
@@ -35,8 +34,8 @@ from lightning_mi import (
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 HIDDEN, LAST_HIDDEN, BATCH_SIZE = (256, 64, 16), "net.5", 125
+# DBSCAN's default radius is each run's own, so its values cannot be compared between runs.
 BASES = [
-    DBSCANEstimator(),
     DBSCANSweepEstimator(),
     BinningEstimator(),
     BinningEstimator(0.5, name="binning_0.5"),
@@ -76,7 +75,9 @@ class Network(MNISTNetwork):
     """Adam, since SGD would take far longer to memorise."""
 
     def __init__(self, condition: Condition, settings: Settings) -> None:
-        super().__init__(settings.rate, (settings.side**2, *HIDDEN, 10), ACTIVATIONS[condition.activation])
+        super().__init__(
+            settings.rate, (settings.side**2, *HIDDEN, 10), ACTIVATIONS[condition.activation], glorot=False
+        )
         self.decay = condition.decay
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -31,7 +31,7 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 # Those of 7, 5 and 3 units.
 LAYERS = ["net.3", "net.5", "net.9"]
 ESTIMATORS = [
-    *(DBSCANEstimator(eps_factor=factor, name=f"median_x{factor}") for factor in (0.5, 1, 2)),
+    DBSCANEstimator(name="median"),
     *(DBSCANEstimator("percentile", eps_factor=f, name=f"percentile_x{f}") for f in (0.25, 0.5, 1)),
     DBSCANSweepEstimator(),
     BinningEstimator(),
@@ -85,7 +85,7 @@ def draw_points(history: History, epochs: int) -> Figure:
     figure = Figure((10, 5.2), layout="constrained")
     by_label, by_cluster = figure.subplots(2, 4, subplot_kw={"projection": "3d"})
     moments = [0, epochs / 160, epochs / 8, epochs]
-    radius = history.calibrations("probe", LAYERS[-1])["median_x1"]["eps"]
+    radius = history.calibrations("probe", LAYERS[-1])["median"]["eps"]
     figures.points(history, LAYERS[-1], moments, ax=list(by_label))
     return figures.points(history, LAYERS[-1], moments, by="cluster", eps=radius, ax=list(by_cluster))
 
@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
     seeds = dict(zip(ACTIVATIONS, map(range, arguments.seeds), strict=True))
     folders = {(name, seed): out / f"{name}_{seed}" for name in seeds for seed in seeds[name]}
     runs = pd.DataFrame.from_dict({key: run(path, *key, settings) for key, path in folders.items()}, "index")
-    paper = {key: History.load(path) for key, path in folders.items()}
+    paper = {key: History.load(path).at_radii([0.5, 2]) for key, path in folders.items()}
     default = {key: History.load(path / "information_plane_default") for key, path in folders.items()}
     agreements = agreement(paper)
     agreements.to_csv(out / "agreement_by_seed.csv")

@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_mi.estimators import Estimator, catalogue
 from lightning_mi.history import History, Value
+from lightning_mi.quantities import lineage
 
 _NOT_FROM_ACTIVATIONS = ("weights", "gradient")
 
@@ -18,7 +19,13 @@ class LiveRun:
         self.history = history
         self.estimators: list[Estimator] = []
         self.foreign = []
-        for description in history.settings.get("estimators", []):
+        described = history.settings.get("estimators", [])
+        self.outdated = [one["name"] for one in described if catalogue.is_outdated(one)]
+        continued = {lineage(one["name"])[0] for one in described if lineage(one["name"])[1] > 1}
+        for description in described:
+            # Today's version would only repeat the series that took its place.
+            if description["name"] in self.outdated and description["name"] in continued:
+                continue
             try:
                 self.estimators.append(catalogue.rebuild(description))
             except (ValueError, TypeError):
@@ -45,14 +52,19 @@ class LiveRun:
                 kept.setdefault(layer, {})[estimator, quantity] = value
         return kept
 
-    def calibrations(self, split: str, layer: str, estimators: Sequence[Estimator]) -> dict[str, dict[str, float]]:
-        """What those of `estimators` that the run also used learnt from a layer."""
-        same = [estimator.name for estimator in estimators if estimator in self.estimators]
-        return {name: learnt for name, learnt in self.history.calibrations(split, layer).items() if name in same}
+    def calibrations(
+        self, split: str, layer: str, estimators: Sequence[Estimator], *, chosen_too: bool
+    ) -> dict[str, dict[str, float]]:
+        """What those of `estimators` that the run also used learnt from a layer.
 
-    def starts_before(self, step: int) -> bool:
-        """Whether the run measured before a step."""
-        return bool(self._moments[0, 1] < step)
+        A radius that was chosen in hindsight is given as a fixed one, and only with `chosen_too`.
+        """
+        same = [estimator.name for estimator in estimators if estimator in self.estimators]
+        return {
+            name: {key: value for key, value in learnt.items() if key != "first_eps"}
+            for name, learnt in self.history.calibrations(split, layer).items()
+            if name in same and (chosen_too or "first_eps" not in learnt)
+        }
 
     def warn_of_gaps(self, measured: int) -> None:
         """Say how many measurements have no snapshot."""

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_mi.estimators import Estimator, default_estimators
 from lightning_mi.estimators.suite import Suite
 from lightning_mi.history import History, LayerReading, SplitFacts
 from lightning_mi.history.locating import FOLDER_NAME
+from lightning_mi.history.saving import LADDERS
 from lightning_mi.history.selecting import Names, select
 from lightning_mi.observation import Moment
 from lightning_mi.recording import References, SplitReading, facts_of, read, record
@@ -24,6 +26,7 @@ from lightning_mi.snapshots import FOLDER_NAME as SNAPSHOTS
 from lightning_mi.snapshots import snapshots_of
 
 Numbers = float | Iterable[float] | None
+_Learnt = Callable[[str, str], dict[str, dict[str, float]]]
 
 
 def analyze(
@@ -80,6 +83,11 @@ def analyze(
         if not chosen:
             raise ValueError(sentence)
         warnings.warn(f"{sentence} The live values are copied.", stacklevel=2)
+    if live and estimators is None and live.outdated:
+        sentence = (
+            f"{', '.join(live.outdated)}: changed since the run, so these values are today's and not the live ones."
+        )
+        warnings.warn(sentence, stacklevel=2)
     suite = Suite(
         chosen,
         settings.get("subsamples", 0) if subsamples is None else subsamples,
@@ -91,7 +99,8 @@ def analyze(
     moments = [list(group) for _, group in groupby(stored, lambda part: part.moment)]
     if live:
         live.warn_of_gaps(len(moments))
-    reader = _Reader(history, suite, live, stored[0].moment.step, [description["name"] for description in copied])
+    learnt = _inherited(live, suite, len(moments), as_it_was=estimators is None and eps_factor is None)
+    reader = _Reader(history, suite, live, learnt, [description["name"] for description in copied])
     total = sum(len(part.layers) for part in stored)
     with tqdm(total=total, desc="Measuring", unit="layer", disable=not progress) as bar:
         for parts in moments:
@@ -109,11 +118,10 @@ class _Reader:
     """Reads stored observations. A run's bad layer is reported and skipped; a bad array is an error."""
 
     def __init__(
-        self, history: History, suite: Suite, live: LiveRun | None, first_step: int, copied: Collection[str]
+        self, history: History, suite: Suite, live: LiveRun | None, inherited: _Learnt, copied: Collection[str]
     ) -> None:
         self._history, self._suite, self._live, self._copied = history, suite, live, copied
-        # Radii come from the run's first measurement, so without its snapshot they cannot be found again.
-        self._calibrated = live if live and live.starts_before(first_step) else None
+        self._inherited = inherited
         self._problems: dict[tuple[str, str | None], str] = {}
         self._references: References = {}
 
@@ -124,7 +132,7 @@ class _Reader:
         reading = SplitReading(part.split, facts_of(observation), layers)
         for name, layer in reading.layers.items():
             for problem in layer.problems:
-                sentence = f"{name} at epoch {part.moment.epoch:g}: {problem.text}"
+                sentence = f"{name} at {self._history.clock} {part.moment.epoch:g}: {problem.text}"
                 if not live:
                     raise ValueError(sentence)
                 self._problems.setdefault((name, problem.estimator), sentence)
@@ -147,8 +155,15 @@ class _Reader:
             warnings.warn(f"Values are missing. {sentence}", stacklevel=3)
 
     def _learnt(self, split: str, layer: str) -> dict[str, dict[str, float]]:
-        inherited = self._calibrated.calibrations(split, layer, self._suite.estimators) if self._calibrated else {}
-        return inherited | self._history.calibrations(split, layer)
+        return self._inherited(split, layer) | self._history.calibrations(split, layer)
+
+
+def _inherited(live: LiveRun | None, suite: Suite, measured: int, *, as_it_was: bool) -> _Learnt:
+    """The radii that are taken over: all if snapshots are missing, and a format 1 run's if it is to be repeated."""
+    has_gaps = live is not None and measured < len(live.history)
+    if live is None or not (has_gaps or as_it_was):
+        return lambda split, layer: {}
+    return partial(live.calibrations, estimators=suite.estimators, chosen_too=has_gaps)
 
 
 def _check_alike(before: SplitFacts, now: SplitFacts, epoch: float) -> None:
@@ -199,7 +214,7 @@ def _array_files(given: Sequence[files.Folder]) -> list[Path]:
 
 def _check_output(output: files.Folder) -> None:
     system, root = files.locate(output)
-    names = ("meta.json", "history.csv", "radii.csv", "loss.csv", FOLDER_NAME)
+    names = ("meta.json", "history.csv", "radii.csv", "loss.csv", LADDERS, FOLDER_NAME)
     if taken := [name for name in names if system.exists(f"{root}/{name}")]:
         raise FileExistsError(f"{output} already holds {taken[0]}, which is left as it is. Give a new folder.")
     # A folder that cannot be written should be known before the work, not after it.

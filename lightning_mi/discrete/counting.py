@@ -76,7 +76,7 @@ def chance_information(first: np.ndarray, second: np.ndarray) -> float:
     """
     log_factorials = gammaln(np.arange(1, len(first) + 2))
     sizes = [np.bincount(np.bincount(codes)) for codes in (first, second)]
-    return max(_expected_information(sizes[0], sizes[1], log_factorials), 0.0)
+    return max(expected_information(sizes[0], sizes[1], log_factorials), 0.0)
 
 
 def _words(block: np.ndarray) -> np.ndarray:
@@ -117,7 +117,7 @@ def _first_equal(groups: np.ndarray, words: np.ndarray) -> np.ndarray:
 
 
 @compiled()
-def _expected_information(cells: np.ndarray, classes: np.ndarray, log_factorials: np.ndarray) -> float:
+def expected_information(cells: np.ndarray, classes: np.ndarray, log_factorials: np.ndarray) -> float:
     """`cells[a]` and `classes[b]` say how many cells have a members and how many classes have b."""
     n, log = len(log_factorials) - 1, log_factorials
     class_sizes = np.nonzero(classes)[0]

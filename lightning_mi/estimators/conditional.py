@@ -1,8 +1,9 @@
 """I(X;T|Y), the part of a layer's information that is not about the label (Kawaguchi et al.)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_mi.estimators.arguments import freeze
 from lightning_mi.estimators.layer import Layer
@@ -45,12 +46,22 @@ class ConditionalEstimator(Estimator):
         """A class with a single sample holds no information."""
         if layer.y is None:
             return {}
-        total = ceiling = 0.0
-        for part in layer.classes():
-            if len(part) > 1:
-                quantities = self.base.estimate(part, **calibration)
-                if "i_xt" not in quantities:
-                    raise ValueError(f"{self.base.name} gives no i_xt to condition. Use KernelEstimator().")
-                total += len(part) / len(layer) * quantities["i_xt"]
-                ceiling += len(part) / len(layer) * math.log2(len(part))
-        return {"i_xt_given_y": total, "saturated": float(total > 0.95 * ceiling or ceiling == 0)}
+
+        def i_xt(part: Layer) -> float:
+            quantities = self.base.estimate(part, **calibration)
+            if "i_xt" not in quantities:
+                raise ValueError(f"{self.base.name} gives no i_xt to condition. Use KernelEstimator().")
+            return quantities["i_xt"]
+
+        total, saturated = within_classes(layer, i_xt)
+        return {"i_xt_given_y": total, "saturated": float(saturated)}
+
+
+def within_classes(layer: Layer, i_xt: Callable[[Layer], Any]) -> tuple[Any, Any]:
+    """Σ p(y) · `i_xt` of class y, which may be an array of estimates, and whether that is saturated."""
+    total = ceiling = 0.0
+    for part in layer.classes():
+        if len(part) > 1:
+            total += len(part) / len(layer) * i_xt(part)
+            ceiling += len(part) / len(layer) * math.log2(len(part))
+    return total, (total > 0.95 * ceiling) | (ceiling == 0)

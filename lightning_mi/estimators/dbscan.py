@@ -21,8 +21,8 @@ class DBSCANEstimator(Estimator):
 
     Args:
         eps: A radius; "percentile" for the paper's 5th percentile of the pairwise distances; or None for
-            the median edge of the spanning tree. A rule is applied once, at a layer's first measurement
-            that gives a radius above 0.
+            the median edge of the spanning tree. In a run, the percentile is taken at a layer's first measurement
+            that gives a radius above 0, and the default is chosen in hindsight: see `History.at_radii`.
         eps_factor: Multiplies the radius.
         name: "dbscan" if None.
 

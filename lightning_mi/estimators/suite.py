@@ -14,6 +14,7 @@ from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.resampling import intervals, shuffled_baselines
+from lightning_mi.estimators.rungs import Rungs, rungs_for
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.geometry.device import has_room
 from lightning_mi.history import LayerReading, Problem, Value
@@ -67,8 +68,9 @@ class Suite:
     def read(self, layer: Layer, calibrations: Calibrations, *, for_history: bool = True) -> LayerReading:
         """Measure a layer, with what the estimators have learnt from it so far.
 
-        For a History, the layer's scale and merge radii are added, and an estimator that raises costs only
-        its own values. A GPU that is short of memory leaves the work to the host.
+        For a History, the layer's scale, merge radii and ladders are added, and an estimator that raises costs only
+        its own values. Where there is a ladder, the values are those of its rung 0, the layer's first radius.
+        A GPU that is short of memory leaves the work to the host.
         """
         with strict_arithmetic():
             if layer.device is not None and has_room(layer.device, *layer.t.shape):
@@ -81,6 +83,13 @@ class Suite:
     def _read(self, layer: Layer, calibrations: Calibrations, for_history: bool) -> LayerReading:
         reading = LayerReading(width=layer.t.shape[1], random=layer.second_pass is not None)
         working = []
+        ladders: dict[str, Rungs] = {}
+
+        def values_of(estimator: Estimator, on: Layer, learnt: Mapping[str, float]) -> dict[tuple[str, str], Value]:
+            found = apply(estimator, on, learnt)
+            for rung in ladders[estimator.name].on(on) if estimator.name in ladders else ():
+                found.update(apply(rung, on, {}))  # type: ignore[arg-type]
+            return found
 
         def fail(estimator: Estimator, error: Exception) -> None:
             if not for_history or (layer.device and isinstance(error, torch.OutOfMemoryError)):
@@ -90,20 +99,24 @@ class Suite:
 
         for estimator in self.estimators:
             try:
-                learnt = calibrations.get(estimator.name) or calibrate(estimator, layer)
-                reading.values.update(apply(estimator, layer, learnt))
+                known = calibrations.get(estimator.name, {})
+                learnt = {"eps": known["first_eps"]} if "first_eps" in known else known or calibrate(estimator, layer)
+                if for_history and (rungs := rungs_for(estimator, layer, known, learnt.get("eps"))):
+                    ladders[estimator.name] = rungs
+                reading.values.update(values_of(estimator, layer, learnt))
             except Exception as error:
                 fail(estimator, error)
             else:
                 working.append((estimator, learnt))
                 if learnt:
-                    reading.calibrations[estimator.name] = dict(learnt)
+                    first = {"first_eps": learnt["eps"]} if estimator.name in ladders else {}
+                    reading.calibrations[estimator.name] = {**(known or learnt), **first}
 
         def again(other: Layer) -> dict[tuple[str, str], Value]:
             found = {}
             for estimator, learnt in working:
                 try:
-                    found.update(apply(estimator, other, learnt))
+                    found.update(values_of(estimator, other, learnt))
                 except Exception as error:
                     fail(estimator, error)
             return found
@@ -113,6 +126,7 @@ class Suite:
             reading.values.update(intervals(layer, values, again, self.subsamples))
         if self.shuffles:
             reading.values.update(shuffled_baselines(layer, values, again, self.shuffles))
+        reading.ladders = {name: ladder for name, rungs in ladders.items() if (ladder := rungs.take(reading.values))}
         if for_history:
             reading.values["layer", "scale"] = Value(layer.geometry.scale)
             reading.radii = _merge_radii(layer) if layer.geometry.has_tree else {}

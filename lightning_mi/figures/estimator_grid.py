@@ -1,5 +1,6 @@
 """Estimators by layers, with a line for each radius or bin size."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from matplotlib.figure import Figure
@@ -7,12 +8,14 @@ from matplotlib.lines import Line2D
 
 from lightning_mi.figures.lines import Pen, draw_ceilings, limits
 from lightning_mi.figures.placing import short_names
-from lightning_mi.figures.runs import Runs
+from lightning_mi.figures.runs import Runs, estimator_settings, map_runs
 from lightning_mi.figures.series import Series, setting_label
 from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
 from lightning_mi.figures.tracks import Track, build_tracks, present_series
+from lightning_mi.history import History
 from lightning_mi.history.selecting import Names, select
 
+_FACTORS = (0.5, 0.71, 1.41, 2)
 _KINDS = {
     "DBSCANEstimator": "DBSCAN",
     "DBSCANSweepEstimator": "DBSCAN sweep",
@@ -29,6 +32,7 @@ def grid(
     quantities: str | Iterable[str] | None = None,
     *,
     estimators: Names = None,
+    eps_factor: float | Iterable[float] | None = None,
     layers: Names = None,
     splits: Names = None,
     ax: GivenAxes = None,
@@ -41,11 +45,14 @@ def grid(
         quantities: Such as "i_ty". By default DBSCAN's two proxies, and each other estimator's `i_xt`
             or else its first quantity.
         estimators: Names or globs, such as "dbscan*"; all by default.
+        eps_factor: Multiples of DBSCAN's default radius to add, from the run's own ladder. By default 0.5, 0.71, 1.41
+            and 2, if the run has no other radius.
         layers: Names or globs; all by default.
         splits: Names or globs; all by default, each with its own dashes.
         ax: Axes to draw on, row by row.
     """
-    tracks, notes = build_tracks(history, splits)
+    factors = list(eps_factor) if isinstance(eps_factor, Iterable) else eps_factor
+    tracks, notes = build_tracks(map_runs(history, lambda run: _with_radii(run, factors)), splits)
     present = [series for series in present_series(tracks) if series.in_bits and not series.is_companion]
     if not present:
         raise ValueError("There is nothing to draw: the history has no estimates.")
@@ -85,6 +92,13 @@ def grid(
     return figure
 
 
+def _with_radii(run: History, factors: float | list[float] | None) -> History:
+    if factors is not None:
+        return run.at_radii(factors)
+    alone = sum(one["class"] == "DBSCANEstimator" for one in estimator_settings(run).values()) == 1
+    return run.at_radii(_FACTORS) if alone and run.ladders.content else run
+
+
 def _rows(
     tracks: Sequence[Track], present: Sequence[Series], quantities: str | Iterable[str] | None
 ) -> dict[tuple[str, str], list[Series]]:
@@ -100,6 +114,9 @@ def _rows(
             wanted = ["log_clusters", "cluster_entropy"] if "cluster_entropy" in own else lead
         if series.quantity in wanted:
             rows.setdefault((kind, series.quantity), []).append(series)
+    factors = {name: one["eps_factor"] for name, one in settings.items() if one.get("eps", 0) is None}
+    for variants in rows.values():
+        variants.sort(key=lambda series: factors.get(series.estimator, math.inf))
     return rows
 
 

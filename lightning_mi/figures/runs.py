@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lightning_mi import files
@@ -39,6 +39,13 @@ def load_run(run: Run) -> History:
     if not isinstance(run, History | str | os.PathLike):
         raise TypeError(f"This figure shows one run: give a History or a log folder, not a {type(run).__name__}.")
     return run if isinstance(run, History) else History.load(find_history(run))
+
+
+def map_runs(runs: Runs, change: Callable[[History], History]) -> Runs:
+    """The same seeds and experiments, each loaded and changed."""
+    if isinstance(runs, Mapping):
+        return {name: list(map(change, load_runs(group).values())) for name, group in runs.items()}
+    return list(map(change, load_runs(runs).values()))
 
 
 def _names(histories: list[History]) -> list[str]:
@@ -80,6 +87,11 @@ def obstacle(first: History, second: History, split: str) -> str | None:
         return "other layers"
     if estimator_settings(first) != estimator_settings(second):
         return "other estimator settings"
+    # A run of format 1 has kept its first radius under the same settings.
+    for layer in ours.widths:
+        one, other = first.calibrations(split, layer), second.calibrations(split, layer)
+        if any(one[name].keys() != other[name].keys() for name in one.keys() & other.keys()):
+            return "another rule for the radius"
     return None
 
 

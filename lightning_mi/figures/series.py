@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lightning_mi.quantities import BITS, RESERVED_NAMES, declared
+from lightning_mi.quantities import BITS, RESERVED_NAMES, declared, lineage
 
 ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
 _PREFERRED = ("kernel", "decoder", "dbscan_sweep", "dbscan", "binning")
@@ -61,11 +61,12 @@ def named(name: str, present: Sequence[Series], quantities: Iterable[str] = ()) 
 
 
 def best(present: Sequence[Series], quantities: Iterable[str]) -> Series | None:
-    """Of the first of `quantities` that is present, the series that is least apt to saturate."""
+    """Of the first of `quantities` that is present, the series that is least apt to saturate, in its latest version."""
     rank = {name: place for place, name in enumerate(_PREFERRED)}
     for quantity in quantities:
         if found := [series for series in present if series.quantity == quantity]:
-            return min(found, key=lambda series: rank.get(series.estimator, len(rank)))
+            names = {series: lineage(series.estimator) for series in found}
+            return min(found, key=lambda series: (rank.get(names[series][0], len(rank)), -names[series][1]))
     return None
 
 
@@ -86,14 +87,14 @@ def setting_label(description: Mapping[str, Any]) -> str:
     """What sets an estimator apart from others of its class: its radius, bin size or noise.
 
     >>> setting_label({"class": "DBSCANEstimator", "name": "d", "eps": None, "eps_factor": 2.0})
-    'ε = 2 × median edge'
+    'ε = 2 × default'
     """
     if "eps" in description:
         eps, factor = description["eps"], description["eps_factor"]
         if eps is not None and not isinstance(eps, str):
             return f"ε = {eps * factor:g}"
-        rule = "median edge" if eps is None else "5th percentile"
-        return f"ε = {rule}" if factor == 1 else f"ε = {factor:g} × {rule}"
+        rule = "default" if eps is None else "5th percentile"
+        return f"ε = {rule}" if factor == 1 else f"ε = {factor:.3g} × {rule}"
     if description.get("width"):
         return f"width {description['width']:g}"
     if description.get("bins"):

@@ -9,6 +9,7 @@ import torch
 from lightning_mi.discrete.counting import row_codes
 from lightning_mi.geometry.arithmetic import NARROW, exact_squares
 from lightning_mi.geometry.boruvka import boruvka
+from lightning_mi.geometry.dendrogram import Dendrogram
 from lightning_mi.geometry.diameters import diameters
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.gaussians import kernel_sums
@@ -64,6 +65,11 @@ class Geometry:
         if self.device is None and self.points.shape[1] <= NARROW:
             return prim(self.points)
         return boruvka(self.distances, self._lists)
+
+    @cached_property
+    def dendrogram(self) -> Dendrogram:
+        """The clusters and their diameters at every radius. For a single radius, `diameters` is cheaper."""
+        return Dendrogram.of(self.tree, self.distances)
 
     @property
     def has_tree(self) -> bool:

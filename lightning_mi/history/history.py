@@ -1,17 +1,23 @@
 """The History of a run."""
 
 import copy
-from collections.abc import Callable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
+from itertools import islice
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from lightning_mi.files import Folder
-from lightning_mi.history.loading import check_replaceable, check_version, load_folder, read_meta
+from lightning_mi.history.ladders import RUNGS_AN_OCTAVE, LadderKey, Ladders, factor_of, name_at
+from lightning_mi.history.loading import check_replaceable, check_version, load_folder, load_ladders, read_meta
 from lightning_mi.history.locating import find_history
-from lightning_mi.history.reading import LayerReading, Value
+from lightning_mi.history.reading import Ladder, LayerReading, Value
 from lightning_mi.history.saving import FORMAT_VERSION, FolderWriter
 from lightning_mi.history.table import Key, Table
 from lightning_mi.observation import Moment
@@ -43,6 +49,7 @@ class History:
         meta: What `meta.json` holds: the format version, settings, library versions, units, and for each split
             its sample size, H(Y), and layers in execution order with their widths and radii.
         folder: Where it was loaded from, which is where its snapshots are looked for; None otherwise.
+        ladders: DBSCAN's values at other radii. `at_radii` reads them.
 
     >>> history = History()
     >>> history.describe("val", num_samples=8, label_entropy=1.0)
@@ -66,6 +73,7 @@ class History:
             "radii": Table("split", "layer", "clusters"),
             "loss": Table(),
         }
+        self.ladders = Ladders()
         self.folder: str | None = None
 
     @property
@@ -156,10 +164,77 @@ class History:
         """By estimator, what it has learnt from a layer, such as {"dbscan": {"eps": 0.1}}."""
         return self.meta["splits"].get(split, {}).get("layers", {}).get(layer, {}).get("calibrations", {})
 
+    def rung(self, split: str, layer: str, estimator: str) -> int:
+        """The rung of its ladder that a series is at. Rung 0 is the radius of the layer's first measurement."""
+        learnt = self.calibrations(split, layer).get(estimator, {})
+        return round(RUNGS_AN_OCTAVE * math.log2(learnt["eps"] / learnt["first_eps"])) if "first_eps" in learnt else 0
+
+    def radius(self, split: str, layer: str, estimator: str, rung: int) -> float:
+        """The radius at a rung of a ladder."""
+        return self.calibrations(split, layer)[estimator]["first_eps"] * factor_of(rung)
+
+    def at_rung(
+        self, split: str, layer: str, estimator: str, quantity: str, rung: int, start: int = 0
+    ) -> dict[int, Value]:
+        """A series at a rung of its ladder, by the number of each measurement from `start` on.
+
+        A measurement of a constant layer has no ladder, since its values are the same at every radius.
+        """
+        values = self._tables["history"].column(self._declare(split, layer, estimator, quantity), start)
+        for measurement, ladder in self.ladders.of((split, layer, estimator), start):
+            if quantity in ladder.quantities:
+                values[measurement] = ladder.at(rung)[quantity]
+        return values
+
+    def at_radii(self, factors: float | Iterable[float]) -> "History":
+        """A copy with DBSCAN's curves at multiples of each layer's radius too, as estimators like `dbscan_x0.5`.
+
+        The default radius is chosen in hindsight, from exact values that each measurement stores for radii a factor
+        2^¼ apart. So this needs no snapshots, and each factor is rounded to a power of 2^¼.
+
+        Raises:
+            ValueError: If the run has only given radii, or is of format 1.
+        """
+        wanted = list(factors) if isinstance(factors, Iterable) else [factors]
+        if not all(isinstance(factor, Real) and 0 < factor < math.inf for factor in wanted):
+            raise ValueError(f"Radii are given as multiples above 0, such as [0.5, 2], not {factors!r}.")
+        if not self.ladders.content:
+            raise ValueError(
+                "This history has no ladder of radii, which only DBSCAN's default radius stores. Measure its "
+                "snapshots with analyze(run, eps_factor=...)."
+            )
+        result = History.from_state_dict(self.state_dict())
+        result.folder = self.folder
+        for shift in sorted({round(RUNGS_AN_OCTAVE * math.log2(factor)) for factor in wanted} - {0}):
+            for key in self.ladders:
+                result._add_rung(key, shift)
+        return result
+
+    def _add_rung(self, key: LadderKey, shift: int) -> None:
+        split, layer, estimator = key
+        rung, name = self.rung(*key) + shift, name_at(estimator, factor_of(shift))
+        calibrations, rows = self.calibrations(split, layer), defaultdict[int, dict[Key, Value]](dict)
+        if name in calibrations:
+            return
+        calibrations[name] = {"eps": self.radius(*key, rung)}
+        for quantity in next(self.ladders.of(key))[1].quantities:
+            for measurement, value in self.at_rung(*key, quantity, rung).items():
+                rows[measurement][self._declare(split, layer, name, quantity)] = value
+        for measurement, entries in rows.items():
+            self._tables["history"].revise(measurement, entries)
+        described = {one["name"]: one for one in self.settings.get("estimators", [])}
+        if estimator in described and name not in described:
+            description = copy.deepcopy(described[estimator]) | {"name": name}
+            description.get("base", description)["eps_factor"] *= factor_of(shift)
+            self.settings["estimators"].append(description)
+
     def record(
         self, epoch: float, step: int, readings: Mapping[str, Mapping[str, LayerReading]], loss: float | None = None
     ) -> None:
-        """Append a measurement: `readings[split][layer]`, for splits that have been described."""
+        """Append a measurement: `readings[split][layer]`, for splits that have been described.
+
+        A series with a ladder is kept at the one radius that serves the run so far, so its earlier values may change.
+        """
         values, radii = {}, {}
         for split, layers in readings.items():
             for layer, reading in layers.items():
@@ -172,16 +247,34 @@ class History:
                         "random": reading.random or known.get(layer, {}).get("random", False),
                         "calibrations": self.calibrations(split, layer) | reading.calibrations,
                     }
+                for estimator, ladder in reading.ladders.items():
+                    values.update(self._choose_radius((split, layer, estimator), ladder))
             # A layer that could not be measured at first still takes its place in the order of execution.
             known = self.meta["splits"][split]["layers"]
             if known.keys() <= layers.keys():
                 self.meta["splits"][split]["layers"] = {name: known[name] for name in layers if name in known}
+        self.ladders.empty += [] if values else [len(self)]
         self._tables["history"].add(epoch, step, values)
         self._tables["radii"].add(epoch, step, radii)
         self._tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})
 
+    def _choose_radius(self, key: LadderKey, ladder: Ladder) -> dict[Key, Value]:
+        """Move a series to the rung that now serves best, and give a new ladder's values there unless that is 0."""
+        calibrations, before = self.calibrations(*key[:2]), self.rung(*key)
+        first = calibrations[key[2]]["first_eps"]
+        self.ladders.add(len(self), key, ladder)
+        rung = self.ladders.choose(key)
+        calibrations[key[2]] = {"eps": first * factor_of(rung), "first_eps": first}
+
+        def entries(one: Ladder) -> dict[Key, Value]:
+            return {self._declare(*key, quantity): value for quantity, value in one.at(rung).items()}
+
+        for measurement, old in islice(self.ladders.of(key), 1, None) if rung != before else ():
+            self._tables["history"].revise(measurement, entries(old))
+        return entries(ladder) if rung else {}
+
     def save(self, folder: Folder) -> None:
-        """Write `history.csv`, `radii.csv`, `loss.csv` and `meta.json` into a folder.
+        """Write `history.csv`, `radii.csv`, `loss.csv`, `ladders.bin` and `meta.json` into a folder.
 
         A History that is there is replaced in one step. Other files of those names are refused.
         """
@@ -191,7 +284,7 @@ class History:
     def saver(self, folder: Folder) -> Callable[[], None]:
         """A function that brings a folder up to date with this History, writing only what is new."""
         writer = FolderWriter(folder)
-        return lambda: writer.write(self.meta, self._tables)
+        return lambda: writer.write(self.meta, self._tables, self.ladders)
 
     @classmethod
     def load(cls, folder: Folder) -> "History":
@@ -200,16 +293,27 @@ class History:
         The tables may have been through a spreadsheet. Files that no longer hold the rows that were
         written raise a ValueError that names the cause.
         """
-        history = cls()
-        history.folder = find_history(folder)
-        meta = read_meta(history.folder)
-        stored = history._stored_tables(meta["format_version"])
-        return history._taking(load_folder(history.folder, meta, stored), stored)
+        while True:
+            history = cls()
+            history.folder = find_history(folder)
+            meta = read_meta(history.folder)
+            stored = history._stored_tables(meta["format_version"])
+            try:
+                history._taking(load_folder(history.folder, meta, stored), stored)
+            except ValueError:
+                # A run that is still training replaces its table when it chooses another radius.
+                if read_meta(history.folder) == meta:
+                    raise
+            else:
+                load_ladders(history.folder, meta, history.ladders)
+                return history
 
     def state_dict(self) -> dict[str, Any]:
         """The whole History as built-in types and tensors."""
         tables = {name: table.state() for name, table in self._tables.items()}
-        return {"meta": copy.deepcopy(self.meta), "tables": tables}
+        content = torch.from_numpy(np.frombuffer(self.ladders.content.copy(), np.uint8))
+        ladders = {**self.ladders.index(), "content": content}
+        return {"meta": copy.deepcopy(self.meta), "tables": tables, "ladders": ladders}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "History":
@@ -219,6 +323,8 @@ class History:
         stored = history._stored_tables(state["meta"]["format_version"])
         for name, table in stored.items():
             table.restore(state["tables"][name])
+        if ladders := state.get("ladders"):
+            history.ladders.restore(ladders, ladders["content"].cpu().numpy().tobytes())
         return history._taking(copy.deepcopy(state["meta"]), stored)
 
     def _stored_tables(self, format_version: int) -> dict[str, Table]:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -9,11 +10,12 @@ from typing import Any
 
 from lightning_mi import files
 from lightning_mi.history.fingerprint import Fingerprint
+from lightning_mi.history.ladders import Ladders
 from lightning_mi.history.parsing import RowParser, as_arrays, data_lines
-from lightning_mi.history.saving import FORMAT_VERSION
+from lightning_mi.history.saving import FORMAT_VERSION, LADDERS
 from lightning_mi.history.table import Key, Table
 
-_BOOKKEEPING = ("order", "rows", "tables", "staged")
+_BOOKKEEPING = ("order", "rows", "tables", "staged", "ladders")
 _ADVICE = "Restore the original, and edit a copy or the table from History.to_frame()."
 
 
@@ -56,7 +58,7 @@ def _is_whole(meta: Mapping[str, Any]) -> bool:
 
 def load_folder(folder: files.Folder, meta: Mapping[str, Any], tables: Mapping[str, Table]) -> dict[str, Any]:
     """Fill empty `tables` from the folder whose `meta.json` is `meta`, and return the History's part of that."""
-    contents = {name: _read_table(folder, name, meta.get("staged")) for name in tables}
+    contents = {name: _read_file(folder, f"{name}.csv", meta.get("staged")) for name in tables}
     still_training = read_meta(folder) != meta
     for name, table in tables.items():
         source, content = f"{folder}/{name}.csv", contents[name]
@@ -80,9 +82,20 @@ def load_folder(folder: files.Folder, meta: Mapping[str, Any], tables: Mapping[s
     return {key: value for key, value in meta.items() if key not in _BOOKKEEPING} | {"splits": splits}
 
 
-def _read_table(folder: files.Folder, name: str, staged: str | None) -> bytes | None:
-    waiting = files.read(folder, f"{name}.csv.{staged}") if str(staged).isalnum() and staged else None
-    return waiting or files.read(folder, f"{name}.csv")
+def load_ladders(folder: files.Folder, meta: Mapping[str, Any], ladders: Ladders) -> None:
+    """Fill empty `ladders` from a folder. The tables do not need them."""
+    if index := meta.get("ladders"):
+        content = (_read_file(folder, LADDERS, meta.get("staged")) or b"")[: index["bytes"]]
+        if zlib.crc32(content) == index["crc32"]:
+            ladders.restore(index, content, without_empty=True)
+        else:
+            sentence = f"{folder}/{LADDERS} is missing or was changed, so this History has no other radii."
+            warnings.warn(sentence, stacklevel=3)
+
+
+def _read_file(folder: files.Folder, name: str, staged: str | None) -> bytes | None:
+    waiting = files.read(folder, f"{name}.{staged}") if str(staged).isalnum() and staged else None
+    return waiting or files.read(folder, name)
 
 
 def _written(meta: Mapping[str, Any], name: str, folder: files.Folder) -> tuple[list[Key], Fingerprint]:
@@ -132,7 +145,7 @@ def _fill(table: Table, text: str, series: list[Key], written: Fingerprint, sour
 def check_replaceable(folder: files.Folder, tables: Iterable[str]) -> None:
     """Refuse to save over files that have a History's names and are not one."""
     system, root = files.locate(folder)
-    names = ["meta.json", *(f"{name}.csv" for name in tables)]
+    names = ["meta.json", LADDERS, *(f"{name}.csv" for name in tables)]
     if present := [name for name in names if system.exists(f"{root}/{name}")]:
         try:
             read_meta(folder)

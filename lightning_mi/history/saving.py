@@ -2,21 +2,26 @@
 
 import json
 import uuid
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lightning_mi import files
 from lightning_mi.history.escaping import escape
 from lightning_mi.history.fingerprint import Fingerprint
+from lightning_mi.history.ladders import Ladders
 from lightning_mi.history.table import Rows, Table
 
 FORMAT_VERSION = 2
+LADDERS = "ladders.bin"
 
 
 class _Written(NamedTuple):
     moments: int = 0
     size: int = 0
     fingerprint: Fingerprint = Fingerprint()
+    revision: int = 0
+    checksum: int = 0
 
 
 class FolderWriter:
@@ -24,36 +29,41 @@ class FolderWriter:
 
     Replacing `meta.json`, which counts the rows, is the one step that commits a save. New rows are
     appended before it, and whole new tables wait beside the old ones until after it. So a kill at any
-    point leaves the earlier History or the later one.
+    point leaves the earlier History or the later one. A table is new as a whole when a radius has been chosen anew.
     """
 
     def __init__(self, folder: files.Folder) -> None:
         self.folder = folder
         self._written: dict[str, _Written] = {}
 
-    def write(self, meta: Mapping[str, Any], tables: Mapping[str, Table]) -> None:
+    def write(self, meta: Mapping[str, Any], tables: Mapping[str, Table], ladders: Ladders) -> None:
         """Add what is new. After a failure, or a change by another program, write the files afresh."""
         before, self._written = self._written, {}
-        if any(self._size(f"{name}.csv") != state.size for name, state in before.items()):
+        if any(self._size(file) != state.size for file, state in before.items()):
             before = {}
-        contents, written = {}, {}
-        for name, table in tables.items():
-            state = before.get(name, _Written())
-            rows = table.rows(state.moments)
-            contents[f"{name}.csv"] = content = _encode(table, rows, header=not before)
-            size, fingerprint = state.size + len(content), state.fingerprint.adding(rows)
-            written[name] = _Written(len(table.moments), size, fingerprint)
         # Tools that format JSON may sort its keys, so the order of execution is a list too.
         order = [[split, list(facts["layers"])] for split, facts in meta["splits"].items()]
         record = {**meta, "order": order, "rows": {}, "tables": {}}
-        for name, (_, _, fingerprint) in written.items():
+        contents, written = {}, {}
+        for name, table in tables.items():
+            if (file := f"{name}.csv") in before and before[file].revision != table.revision:
+                del before[file]
+            state = before.get(file, _Written())
+            rows = table.rows(state.moments)
+            contents[file] = content = _encode(table, rows, header=file not in before)
+            fingerprint = state.fingerprint.adding(rows)
+            written[file] = _Written(len(table.moments), state.size + len(content), fingerprint, table.revision)
             record["rows"][name] = fingerprint.rows
             sums = {"key_sum": fingerprint.keys, "value_sum": fingerprint.values}
-            record["tables"][name] = {**sums, "series": tables[name].series}
-        if before:
-            for name, content in contents.items():
-                files.append(self.folder, name, content)
-        else:
+            record["tables"][name] = {**sums, "series": table.series}
+        if ladders.content:
+            state = before.get(LADDERS, _Written())
+            contents[LADDERS] = content = bytes(ladders.content[state.size :])
+            state = written[LADDERS] = _Written(size=len(ladders.content), checksum=zlib.crc32(content, state.checksum))
+            record["ladders"] = {**ladders.index(), "bytes": state.size, "crc32": state.checksum}
+        for file in before:
+            files.append(self.folder, file, contents.pop(file))
+        if contents:
             self._replace(contents, record)
         self._commit(record)
         self._written = written

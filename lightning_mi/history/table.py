@@ -1,5 +1,6 @@
 """A growing table of series over training."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Table:
     The key's `leading` columns stand before the value, and its `trailing` ones after it.
 
     Moments are dense rows with NaN for a missing value, which keeps a checkpoint at nine bytes a value.
+    `revision` counts the changes to earlier moments.
     """
 
     def __init__(self, *leading: str, flagged: bool = False, trailing: Sequence[str] = ()) -> None:
@@ -39,16 +41,37 @@ class Table:
         self._series: dict[Key, int] = {}
         self._values: list[np.ndarray] = []
         self._flags: list[np.ndarray] = []
+        self.revision = 0
 
     def add(self, epoch: float, step: int, entries: Mapping[Key, Value]) -> None:
         """Append a moment."""
+        self.moments.append((float(epoch), int(step)))
+        self._values.append(np.zeros(0))
+        self._flags.append(np.zeros(0, bool))
+        self._set(-1, entries)
+
+    def revise(self, moment: int, entries: Mapping[Key, Value]) -> None:
+        """Change or add values at an earlier moment."""
+        self._set(moment, entries)
+        self.revision += 1
+
+    def column(self, key: Key, start: int = 0) -> dict[int, Value]:
+        """One series' values from moment `start` on, by the moment's number."""
+        place, found = self._series.get(key, len(self._series)), {}
+        for row in range(start, len(self.moments)):
+            if place < len(self._values[row]) and not math.isnan(value := self._values[row].item(place)):
+                found[row] = Value(value, self._flags[row].item(place))
+        return found
+
+    def _set(self, moment: int, entries: Mapping[Key, Value]) -> None:
+        # New arrays, since restored ones share their memory with a checkpoint.
         places = [self._series.setdefault(key, len(self._series)) for key in entries]
         values, flags = np.full(len(self._series), np.nan), np.zeros(len(self._series), bool)
+        known = len(self._values[moment])
+        values[:known], flags[:known] = self._values[moment], self._flags[moment]
         values[places] = [entry.value for entry in entries.values()]
         flags[places] = [entry.saturated for entry in entries.values()]
-        self.moments.append((float(epoch), int(step)))
-        self._values.append(values)
-        self._flags.append(flags)
+        self._values[moment], self._flags[moment] = values, flags
 
     @property
     def series(self) -> list[Key]:

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer as a host: its loss, its loaders, its reporting integrations and its folder."""
 
+import bisect
 import copy
 import inspect
 import math
@@ -81,12 +82,13 @@ class TrainerHost(Host):
 
     def loggers(self) -> list[Logger]:
         """`Trainer.log` would print every value, and take the place of the loss's own entry at that step."""
-        found = [Logger("the Trainer's log_history", self._add_to_history)]
+        found = [Logger("the Trainer's log_history", self._add_to_history, log_past=self._insert_in_history)]
         for one in self._trainer.callback_handler.callbacks:
             if isinstance(one, TensorBoardCallback):
                 found += [Logger.of_board(one.tb_writer)] if one.tb_writer else []
             elif type(one).__module__.startswith("transformers.integrations"):
-                found.append(Logger(type(one).__name__, partial(self._report_to, one)))
+                report = partial(self._report_to, one)
+                found.append(Logger(type(one).__name__, report, log_past=report))
         return found
 
     def planned_measurements(self, schedule: Schedule) -> int | None:
@@ -97,11 +99,15 @@ class TrainerHost(Host):
         state = self._trainer.state
         state.log_history.append({**scalars, "epoch": state.epoch or 0.0, "step": step})
 
-    def _report_to(self, integration: Any, scalars: Mapping[str, float], step: int) -> None:
-        trainer = self._trainer
-        integration.on_log(
-            trainer.args, trainer.state, copy.copy(trainer.control), model=self.model, logs=dict(scalars)
-        )
+    def _insert_in_history(self, scalars: Mapping[str, float], step: int, epoch: float) -> None:
+        """In order of steps, which leaves the Trainer's summary as the last entry."""
+        entry = {**scalars, "epoch": epoch, "step": step}
+        bisect.insort_left(self._trainer.state.log_history, entry, key=lambda one: one.get("step", 0))
+
+    def _report_to(self, integration: Any, scalars: Mapping[str, float], step: int, epoch: float | None = None) -> None:
+        trainer, state = self._trainer, copy.copy(self._trainer.state)
+        state.global_step, state.epoch = step, state.epoch if epoch is None else epoch
+        integration.on_log(trainer.args, state, copy.copy(trainer.control), model=self.model, logs=dict(scalars))
 
 
 class _Step(Runner):

@@ -1,6 +1,6 @@
 """What measuring needs from the loop that trains the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,11 +18,14 @@ class Logger(NamedTuple):
         name: What messages call it.
         log: `log(scalars, step)` writes them.
         board: Its TensorBoard writer, if it has one.
+        log_past: `log_past(scalars, step, epoch)` writes those of an earlier measurement, if `log` would file them
+            under the present epoch or step.
     """
 
     name: str
     log: Callable[[Mapping[str, float], int], Any]
     board: Any = None
+    log_past: Callable[[Mapping[str, float], int, float], Any] | None = None
 
     @classmethod
     def of_board(cls, writer: Any) -> "Logger":
@@ -69,6 +72,10 @@ class Host:
 
     def show_to_monitors(self, scalars: Mapping[str, float]) -> None:
         """Give every rank's checkpoints, early stops and schedulers the latest values."""
+
+    def monitored(self) -> Container[str]:
+        """The keys that they read."""
+        return ()
 
     def planned_measurements(self, schedule: Schedule) -> int | None:
         """About how many measurements the run will make, if that is known."""

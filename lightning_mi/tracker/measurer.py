@@ -53,7 +53,7 @@ class Measurer:
     """
 
     def __init__(self, host: Host, settings: Settings, state: RunState, *, evaluation: bool = False) -> None:
-        settings.check_continues(state.history.settings)
+        settings = settings.check_continues(state.history.settings)
         self._host, self._settings, self._state = host, settings, state
         self.strict, self.messages = not evaluation, Messages(host.is_first)
         self._observers: dict[str, Observer] = {}

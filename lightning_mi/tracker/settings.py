@@ -1,8 +1,9 @@
 """The measuring options of the callbacks, `Tracker` and `profile`, checked."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_mi.activations.pooling import Pool, check_pool
@@ -20,7 +21,10 @@ _AS_GIVEN = ("num_samples", "pool", "labels", "forward", "snapshots", "gradients
 
 @dataclass
 class Settings:
-    """See `InformationPlaneCallback`. `data` is by split name, and None stands for the default choice."""
+    """See `InformationPlaneCallback`. `data` is by split name, and None stands for the default choice.
+
+    `renamed` gives the user's name of each estimator that a continued run records under another.
+    """
 
     layers: Layers
     suite: Suite
@@ -35,6 +39,7 @@ class Settings:
     seed: int
     prefix: str
     store_probe: bool
+    renamed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Settings":
@@ -82,8 +87,12 @@ class Settings:
             "prefix": self.prefix,
         }
 
-    def check_continues(self, stored: dict[str, Any]) -> None:
-        """Bring a continued History's settings up to date. No series may come to mean something else."""
+    def check_continues(self, stored: dict[str, Any]) -> "Settings":
+        """Bring a continued History's settings up to date, and give those to go on with.
+
+        No series may come to mean something else. A change that the user made is refused, and an estimator that a
+        new release has changed goes on under another name.
+        """
         now = self.as_json()
         for key in "pool", "labels", "forward":
             if stored[key] != now[key]:
@@ -92,15 +101,32 @@ class Settings:
                     "it, or give the callback another prefix= to begin a new history."
                 )
         earlier = {estimator["name"]: estimator for estimator in stored["estimators"]}
-        for estimator in now["estimators"]:
-            before = earlier.setdefault(estimator["name"], estimator)
-            if {**catalogue.updated(before), "class": None} != {**estimator, "class": None}:
-                raise ValueError(
-                    f"The run that is being continued measured {before}, and now it is {estimator}. Give the new "
-                    "one another name=, or the callback another prefix= to begin a new history."
-                )
+        others = {estimator["name"] for estimator in now["estimators"]}
+        estimators, renamed = [], {}
+        for estimator, description in zip(self.suite.estimators, now["estimators"], strict=True):
+            name = _series_name(description, earlier, others)
+            earlier.setdefault(name, description | {"name": name})
+            if name != estimator.name:
+                renamed[name] = estimator.name
+            estimators.append(estimator if name == estimator.name else catalogue.rebuild(earlier[name]))
         # The probe is the earlier run's.
         stored.update(now, seed=stored["seed"], num_samples=stored["num_samples"], estimators=list(earlier.values()))
+        return replace(self, suite=Suite(estimators, self.suite.subsamples, self.suite.shuffles), renamed=renamed)
+
+
+def _series_name(description: dict[str, Any], earlier: Mapping[str, Any], others: Container[str]) -> str:
+    """The first of `kernel`, `kernel_v2`, `kernel_v3` and so on that holds no values of another version."""
+    successors = (f"{description['name']}_v{number}" for number in itertools.count(2))
+    names = itertools.chain([description["name"]], (name for name in successors if name not in others))
+    while (name := next(names)) in earlier:
+        if {**catalogue.updated(earlier[name]), "class": None} != {**description, "name": name, "class": None}:
+            raise ValueError(
+                f"The run that is being continued measured {earlier[name]}, and now it is {description}. Give the "
+                "new one another name=, or the callback another prefix= to begin a new history."
+            )
+        if not catalogue.is_outdated(earlier[name]):
+            break
+    return name
 
 
 def _plain(value: Any) -> Any:

@@ -22,6 +22,7 @@ class RunState:
         probes: By split, the probe's indices, or None if it has none.
         checksums: By split, a checksum of a stream's probe, which tells whether a resumed run has the same.
         folder: Where the run's files are.
+        logger_steps: The step at which loggers have each measurement.
         epoch_batches: The length of the last whole epoch.
         loss_sum: The training losses since the last measurement, and `loss_count` how many they are.
         unmeasured_files: How many measurements of a format 1 run lie in its folder as weights.
@@ -32,6 +33,7 @@ class RunState:
     probes: dict[str, list[int] | None] = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
     folder: str | None = None
+    logger_steps: list[int] = field(default_factory=list)
     epoch_batches: int | None = None
     loss_sum: Any = 0.0
     loss_count: int = 0
@@ -61,6 +63,7 @@ class RunState:
             "probes": probes,
             "checksums": dict(self.checksums),
             "folder": self.folder,
+            "logger_steps": list(self.logger_steps),
             "epoch_batches": self.epoch_batches,
             "loss_sum": float(self.loss_sum),
             "loss_count": self.loss_count,
@@ -70,11 +73,13 @@ class RunState:
     def from_state_dict(cls, state: Mapping[str, Any]) -> "RunState":
         """The inverse of `state_dict`, for every format."""
         check_version(state["format_version"], "The checkpoint's information plane")
+        history = History.from_state_dict(state["history"])
         return cls(
-            history=History.from_state_dict(state["history"]),
+            history=history,
             probes={split: None if rows is None else rows.tolist() for split, rows in state["probes"].items()},
             checksums=dict(state.get("checksums", {})),
             folder=state["folder"],
+            logger_steps=list(state.get("logger_steps", (moment.step for moment in history.moments))),
             epoch_batches=state["epoch_batches"],
             loss_sum=state["loss_sum"],
             loss_count=state["loss_count"],

@@ -97,7 +97,10 @@ class Tracker:
         self._measurer.strict = False
 
     def close(self) -> None:
-        """Draw the final plane for TensorBoard, and close its file. A `with` block does this at its end."""
+        """Give TensorBoard the final plane and DBSCAN's plain keys, and close its file, as a `with` block's end does.
+
+        The History and its files are complete without this.
+        """
         if self._measurer is not None:
             self._measurer.finish()
         self._measurer = None

@@ -70,7 +70,7 @@ def test_the_radius_is_fixed_at_the_first_measurement_that_has_one():
     suite, t = Suite(DBSCANEstimator()), np.array([0.0, 1, 3, 7])
     assert suite.read(Layer(0 * t), {}).calibrations == {}
     learnt = suite.read(Layer(t), {}).calibrations
-    assert learnt == {"dbscan": {"eps": 2.0}}
+    assert learnt == {"dbscan": {"eps": 2.0, "first_eps": 2.0}}
     assert suite.read(Layer(10 * t), learnt).values["dbscan", "log_clusters"].value == 2
 
 

@@ -32,19 +32,22 @@ def test_szt(tmp_path):
     assert fall == pytest.approx(max(binned) - binned[-1])
 
     rules = table(tmp_path, "agreement_by_seed", 4).loc["relu", 0, "net.3"]
-    assert {"median_x1", "percentile_x1", "dbscan_sweep"} < set(rules.index)
+    assert {"median", "median_x0.5", "percentile_x1", "dbscan_sweep"} < set(rules.index)
     assert "noisy_channel" in table(tmp_path, "times", 1).index
     assert all(in_colour(tmp_path / f"{name}.png") for name in ("curves", "planes", "points"))
 
 
 def test_mnist(tmp_path):
     mnist.main(["--quick", "--out", str(tmp_path)])
-    assert table(tmp_path, "runs", 1).test_accuracy[0] > 0.8
-    summary = table(tmp_path, "summary", 3)
+    assert table(tmp_path, "runs", 1).test_accuracy.min() > 0.8
+    summary = table(tmp_path, "summary", 4).loc["torch"]
     wide, narrow = summary.loc["net.1", "binning", "i_xt"], summary.loc["net.7", "kernel", "i_xt"]
     assert wide.end == pytest.approx(math.log2(397), abs=0.01)
     assert wide.saturated == 1
     assert narrow.end < narrow.peak - 1
+    assert (
+        summary.saturated["net.7", "dbscan", "log_clusters"] <= 0.2 < summary.saturated["net.7", "percentile", "i_xt"]
+    )
     assert in_colour(tmp_path / "curves.png")
 
 

@@ -171,6 +171,23 @@ def test_the_grid_has_a_line_for_each_radius_and_bin_size(logs):
     assert np.array_equal(drawn[1], column(history, "net.4", "binning_width0.5", "i_xt"))
 
 
+def test_the_grid_adds_other_radii_without_snapshots(logs):
+    history = History.from_state_dict(History.load(logs / "version_0").state_dict())
+    figure = figures.grid(history, "log_clusters", estimators=["dbscan", "dbscan_x*"], layers="net.4", splits="val")
+    factors = ["0.5 × ", "0.707 × ", "", "1.41 × ", "2 × "]
+    assert [text for text in texts(figure) if "ε" in text] == [f"ε = {factor}default" for factor in factors]
+    ax = figures.grid(history, "log_clusters", eps_factor=4, layers="net.4", splits="val").axes[0]
+    eps = 4 * history.calibrations("val", "net.4")["dbscan"]["eps"]
+    expected = np.log2([cluster_count(t, eps) for t in activations(logs / "version_0", "net.4")])
+    assert any(np.allclose(one.get_ydata(), expected) for one in ax.lines if len(one.get_ydata()) == len(expected))
+
+
+def test_a_run_that_kept_its_first_radius_is_not_averaged_with_one_that_chose(logs):
+    runs = [History.load(logs / name) for name in ("version_0", "version_1")]
+    del runs[1].calibrations("val", "net.4")["dbscan"]["first_eps"]
+    assert "another rule for the radius" in " ".join(texts(figures.curves(runs, splits="val")))
+
+
 def test_the_cluster_map_agrees_with_dbscan_and_shows_the_radius(logs):
     ax = figures.cluster_map(logs / "version_0", "net.4").axes[0]
     (mesh,) = ax.findobj(QuadMesh)

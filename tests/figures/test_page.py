@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_mi import History
+from lightning_mi import History, analyze
 from lightning_mi.figures import report
 from lightning_mi.history import LayerReading, Value
 
@@ -62,6 +62,18 @@ def test_the_switches_slider_and_hover_show_the_historys_values(show, logs):
     assert paths(page) == [pytest.approx(second, rel=1e-5)]
     page.select_option("#run", label="Mean of version_0, version_1 (val)")
     assert paths(page) == [pytest.approx((first + second) / 2, rel=1e-5)]
+
+
+def test_the_radius_switch_shows_other_rungs(show, logs):
+    page = show(logs / "version_0")
+    page.get_by_label("net.1").uncheck()
+    page.select_option("#estimator", label="dbscan I(X;T) and I(T;Y)")
+    assert paths(page) == [pytest.approx(column(logs / "version_0", "dbscan"), rel=1e-5)]
+    page.select_option("#radius", "2 × default")
+    eps = 2 * History.load(logs / "version_0").calibrations("val", "net.4")["dbscan"]["eps"]
+    again = analyze(logs / "version_0", estimators=[], eps=eps, layers="net.4", splits="val").to_frame()
+    assert paths(page) == [pytest.approx(again.query("quantity == 'i_xt'").value.tolist(), rel=1e-5)]
+    assert f"net.4 {eps:.3g}" in page.inner_text("#key")
 
 
 def test_play_runs_from_the_start_to_the_end(show, written):

@@ -73,7 +73,7 @@ def train(folder, callback, resume=None, wrap=list, evaluated=True, kind=transfo
 
 
 def footprint(trainer):
-    own = [entry for entry in trainer.state.log_history if KEY not in entry]
+    own = [entry for entry in trainer.state.log_history if not any(key.startswith("mi_") for key in entry)]
     return {
         "weights": copy.deepcopy(trainer.model.state_dict()),
         "optimiser": trainer.optimizer.state_dict()["state"],
@@ -235,3 +235,12 @@ Path({str(tmp_path)!r}, os.environ["RANK"]).write_text(json.dumps(frame.value.to
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first == second == History.load(tmp_path).to_frame().value.tolist()
+
+
+def test_dbscans_plain_key_comes_at_the_end_under_each_measurements_own_step(tmp_path):
+    callback = InformationPlaneCallback("classifier")
+    entries = train(tmp_path, callback)[0].state.log_history
+    key, frame = "mi_dbscan_i_xt/classifier", callback.history.to_frame()
+    expected = frame.query("estimator == 'dbscan' and quantity == 'i_xt'")[["epoch", "step", "value"]].to_numpy()
+    assert [[one["epoch"], one["step"], one[key]] for one in entries if key in one] == pytest.approx(expected)
+    assert "train_loss" in entries[-1]

@@ -121,5 +121,10 @@ def assert_right(frame, model, rows=VAL, step=None, tolerance=1e-3):
                 assert found["decoder", "i_ty"] == pytest.approx(expected["decoder"]["i_ty"], abs=20 * tolerance)
 
 
+def without_dbscan(frame):
+    """Its radius depends on how far a run has come."""
+    return frame[frame.estimator != "dbscan"]
+
+
 def events(folder):
     return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()

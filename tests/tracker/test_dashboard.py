@@ -34,7 +34,7 @@ def test_the_layout_overlays_the_layers_with_the_headlines_first(tmp_path):
         {"train_loss", "val_loss"},
     ]
     together = {f"mi_dbscan_{quantity}/{layer}" for quantity in ("i_ty", "i_ty_chance") for layer in layers}
-    assert shown["mi: dbscan", "dbscan i_ty"] == together
+    assert {tag.partition("@eps=")[0] for tag in shown["mi: dbscan", "dbscan i_ty"]} == together
     ours = sorted(tag for tags in shown.values() for tag in tags if tag.startswith("mi_"))
     assert ours == sorted(tag for tag in board.Tags()["scalars"] if tag.startswith("mi_"))
 

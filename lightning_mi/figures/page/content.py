@@ -13,6 +13,9 @@ from lightning_mi.figures.series import ABOUT_INPUT, Series, plane_axes
 from lightning_mi.figures.style import EPOCH_COLOURS, colours
 from lightning_mi.figures.tracks import Curve, Track, cohort_name, cohort_notes, cohorts_of, ending_notes, size_notes
 from lightning_mi.history import History
+from lightning_mi.history.ladders import factor_of, name_at
+
+_FACTORS = [factor_of(rung) for rung in (-8, -4, -2, 0, 2, 4, 8)]
 
 
 def page_content(runs: Mapping[str, History]) -> dict[str, Any]:
@@ -51,7 +54,7 @@ def _track(track: Track) -> dict[str, Any]:
     # A model that is measured outside any run has no epoch, which is stored as 0.
     once = "one measurement" + f" at {end}" * bool(track.epochs[-1])
     facts += [f"{len(track.epochs):,} measurements to {end}" if len(track.epochs) > 1 else once]
-    loss = track.loss()
+    loss, drawn = track.loss(), [series for series in track.series if not series.is_companion]
     return {
         "label": track.label,
         "facts": " · ".join(facts),
@@ -65,7 +68,8 @@ def _track(track: Track) -> dict[str, Any]:
             {"name": name, "tick": tick, "colour": colour, "width": track.widths.get(name)}
             for name, tick, colour in zip(layers, tick_names(layers), palette, strict=True)
         ],
-        "series": [_series(track, series, layers) for series in track.series if not series.is_companion],
+        "series": [_series(track, series, layers) for series in drawn],
+        "radii": _radii(track, drawn, layers),
         "views": _views(track),
         "loss": loss
         and {
@@ -88,6 +92,34 @@ def _series(track: Track, series: Series, layers: list[str]) -> dict[str, Any]:
         "ceiling": track.ceiling(series),
         "curves": [_curve(track.curve(layer, series)) if layer in having else None for layer in layers],
     }
+
+
+def _radii(track: Track, drawn: list[Series], layers: list[str]) -> list[dict[str, Any]]:
+    """For some multiples of the default radius, the curves that take the place of the series' own."""
+    runs = track.runs.values()
+    laddered = [series for series in drawn if all(_has_ladder(run, track.split, series.estimator) for run in runs)]
+    if not laddered:
+        return []
+    wider = Track({name: run.at_radii(_FACTORS) for name, run in track.runs.items()}, track.split)
+    options = []
+    for factor in _FACTORS:
+        others = {one: Series(name_at(one.estimator, factor), one.quantity) for one in laddered if factor != 1}
+        learnt = [
+            (name, run.calibrations(track.split, name).get(laddered[0].estimator)) for run in runs for name in layers
+        ]
+        radii = [f"{name} {factor * one['eps']:.3g}" for name, one in learnt if one]
+        options.append(
+            {
+                "label": "default" if factor == 1 else f"{factor:.3g} × default",
+                "text": f"DBSCAN's radius: {', '.join(radii)}." if len(runs) == 1 else "Each run has its own radius.",
+                "curves": {str(one): _series(wider, other, layers)["curves"] for one, other in others.items()},
+            }
+        )
+    return options
+
+
+def _has_ladder(run: History, split: str, estimator: str) -> bool:
+    return any(key[::2] == (split, estimator) for key in run.ladders)
 
 
 def _views(track: Track) -> list[dict[str, Any]]:

@@ -10,7 +10,9 @@ let track, player;
 
 // plotly reads a subset of HTML in every label, and in some %{templates} and $mathematics$.
 const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-const seriesOf = (key) => track.series.find((series) => series.key === key);
+const radius = () => track.radii[byId("radius").selectedIndex];
+const allSeries = () => track.series.map((series) => ({ ...series, curves: radius()?.curves[series.key] ?? series.curves }));
+const seriesOf = (key) => allSeries().find((series) => series.key === key);
 const currentView = () => track.views[byId("estimator").selectedIndex];
 const moment = () => Number(slider.value);
 const once = () => track.epochs.length === 1;
@@ -23,8 +25,8 @@ function element(tag, text, ...children) {
   return made;
 }
 
-function fillSelect(select, labels) {
-  const before = select.selectedOptions[0]?.textContent;
+function fillSelect(select, labels, usual) {
+  const before = select.selectedOptions[0]?.textContent ?? usual;
   select.replaceChildren(...labels.map((label) => element("option", label)));
   select.selectedIndex = Math.max(0, labels.indexOf(before));
 }
@@ -275,7 +277,7 @@ function moveCursors() {
 }
 
 function extras() {
-  return [...(track.loss && !once() ? [{ label: "Training loss", symbol: "loss" }] : []), ...track.series];
+  return [...(track.loss && !once() ? [{ label: "Training loss", symbol: "loss" }] : []), ...allSeries()];
 }
 
 function showMoment() {
@@ -295,10 +297,13 @@ function drawAll() {
     drawCurves("up", seriesOf(view.y));
   }
   if (!once()) drawCurves("third", extras()[byId("extra").selectedIndex]);
+  const shown = [view.x, view.y, extras()[byId("extra").selectedIndex].key];
+  byId("radius").disabled = !shown.some((key) => track.radii[0]?.curves[key]);
   const banded = seriesOf(view.x).curves.some((curve) => curve?.reach);
   byId("key").textContent =
     "Hollow marks are saturated: they show a limit of the estimator, not the layer." +
     (banded ? ` Bands and bars: ${track.band}.` : "") +
+    (byId("radius").disabled ? "" : ` ${radius().text}`) +
     (view.y ? "" : " There is no plane, which needs both I(X;T) and I(T;Y).");
   showMoment();
 }
@@ -327,6 +332,8 @@ function chooseRun() {
   byId("charts").classList.toggle("once", once());
   byId("facts").textContent = `${track.label} · ${track.facts}`;
   fillSelect(byId("estimator"), track.views.map((view) => view.label));
+  fillSelect(byId("radius"), track.radii.map((one) => one.label), "default");
+  byId("radiusSwitch").hidden = !track.radii.length;
   fillSelect(byId("extra"), extras().map((series) => series.label));
   byId("layers").replaceChildren("Layers", ...track.layers.map(layerSwitch));
   byId("findings").replaceChildren(
@@ -366,7 +373,7 @@ document.title = `Information plane: ${data.runs.join(", ")}`;
 byId("notes").replaceChildren(...data.notes.map((note) => element("li", note)));
 fillSelect(byId("run"), data.tracks.map((one) => one.label));
 byId("run").onchange = chooseRun;
-byId("estimator").onchange = byId("extra").onchange = drawAll;
+byId("estimator").onchange = byId("radius").onchange = byId("extra").onchange = drawAll;
 byId("play").onclick = () => (player === undefined ? play() : pause());
 slider.oninput = () => {
   pause();

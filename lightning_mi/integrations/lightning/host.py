@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.integrations.lightning import internals
+from lightning_mi.integrations.lightning.monitors import readers_of
 from lightning_mi.integrations.lightning.packages import TENSORBOARD_LOGGERS
 from lightning_mi.integrations.lightning.replay import Replay, ways
 from lightning_mi.tracker.host import Host, Logger
@@ -81,6 +82,7 @@ class TrainerHost(Host):
                 type(one).__name__,
                 partial(self._log, one),
                 one.experiment if isinstance(one, TENSORBOARD_LOGGERS) else None,
+                partial(self._log, one),
             )
             for one in self._trainer.loggers
         ]
@@ -90,6 +92,9 @@ class TrainerHost(Host):
         kind = torch.float32 if next(self.model.parameters(), torch.empty(0)).is_mps else torch.float64
         values = torch.tensor(list(scalars.values()), dtype=kind, device="cpu")
         self._trainer.callback_metrics.update({key: value.clone() for key, value in zip(scalars, values, strict=True)})
+
+    def monitored(self) -> Container[str]:
+        return {str(reader.monitor) for reader in readers_of(self._trainer)}
 
     def planned_measurements(self, schedule: Schedule) -> int | None:
         trainer = self._trainer
@@ -102,13 +107,14 @@ class TrainerHost(Host):
         averages = any(_AVERAGERS & _kinds(callback) for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
         return ["the curves show the weights that are being trained, not their average"] * averages
 
-    def _log(self, logger: Any, scalars: Mapping[str, float], step: int) -> None:
+    def _log(self, logger: Any, scalars: Mapping[str, float], step: int, finished: float | None = None) -> None:
+        epoch = self.epoch if finished is None else max(math.ceil(finished) - 1, 0)
         if "MLFlowLogger" in _kinds(logger):
             # MLflow would drop the colon, which makes `net.1:2` another layer's name.
             scalars = {re.sub(r"[^\w/. -]", "-", key): value for key, value in scalars.items()}
         # Rows of a table need their epoch. In TensorBoard it would add points to the user's own curve.
         logger.log_metrics(
-            {**scalars, **({} if isinstance(logger, TENSORBOARD_LOGGERS) else {"epoch": self.epoch})}, step=step
+            {**scalars, **({} if isinstance(logger, TENSORBOARD_LOGGERS) else {"epoch": epoch})}, step=step
         )
 
     def _validates_early(self) -> bool:

@@ -13,6 +13,12 @@ from lightning_mi.tracker.schedule import crossed
 _SOON_SECONDS = 0.5
 
 
+def readers_of(trainer: Trainer) -> list[Any]:
+    """The callbacks and schedulers that have a `monitor`."""
+    every = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+    return [one for one in every if hasattr(one, "monitor")]
+
+
 class Monitors:
     """The checkpoints, early stops and schedulers that monitor a key with our prefix.
 
@@ -20,8 +26,7 @@ class Monitors:
     """
 
     def __init__(self, trainer: Trainer, prefix: str) -> None:
-        readers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
-        self._readers = [r for r in readers if str(getattr(r, "monitor", "")).startswith(f"{prefix}_")]
+        self._readers = [reader for reader in readers_of(trainer) if str(reader.monitor).startswith(f"{prefix}_")]
 
     def __bool__(self) -> bool:
         return bool(self._readers)

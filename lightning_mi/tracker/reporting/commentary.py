@@ -81,11 +81,9 @@ def comment(messages: Messages, moment: Moment, split: SplitReading) -> None:
                 "counting estimates read its noise as information, and are marked as saturated."
             )
         for (estimator, quantity), value in reading.values.items():
-            if (
-                value.saturated
-                and not (reading.random or reading.doubts)
-                and (quantity == "i_xt" or estimator == "decoder")
-            ):
+            # With a ladder, these are the values at the first radius, which the run need not keep.
+            is_final = not (reading.random or reading.doubts) and estimator not in reading.ladders
+            if value.saturated and is_final and (quantity == "i_xt" or estimator == "decoder"):
                 saturated.setdefault(estimator, {})[layer] = None
     for estimator, layers in saturated.items():
         messages.note(

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from lightning_mi.estimators.rungs import default_rule
+from lightning_mi.history.ladders import LadderKey
 from lightning_mi.observation import Observation
 from lightning_mi.recording import SplitReading
 from lightning_mi.snapshots import inherit_snapshots, save_snapshot
@@ -11,6 +13,7 @@ from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.messages import Messages
 from lightning_mi.tracker.reporting.dashboard import Dashboard
 from lightning_mi.tracker.reporting.folder import RunFolder
+from lightning_mi.tracker.reporting.radii import Points, RadiusCurves
 from lightning_mi.tracker.settings import Settings
 from lightning_mi.tracker.state import RunState
 
@@ -19,6 +22,8 @@ class Reporter:
     """Monitors see the values on every rank, and the first process does the rest. No failure here ends the run.
 
     An evaluation names the split in each key and leaves the monitors and the layout to the fit.
+
+    Monitors see DBSCAN at each layer's first radius. Loggers get it from `RadiusCurves`.
     """
 
     def __init__(
@@ -26,20 +31,32 @@ class Reporter:
     ) -> None:
         self._host, self._prefix, self._state, self._messages = host, settings.prefix, state, messages
         self._evaluation, self._names_splits = evaluation, evaluation or len(settings.data or ()) > 1
-        self._snapshots, self._step = settings.snapshots, 0
+        self._snapshots, self._renamed = settings.snapshots, settings.renamed
+        for name, usual in settings.renamed.items():
+            messages.note(
+                f"{usual} has changed since this run began, so its curves go on as {name} in the history and the logs. "
+                "A monitor sees the new values under the old keys, and still compares them with its best score so far."
+            )
+        self._in_hindsight = {one.name for one in settings.suite.estimators if default_rule(one)}
         self._loggers = host.loggers() if host.is_first else []
         self._dashboard = Dashboard([logger.board for logger in self._loggers if logger.board], settings.prefix)
         self._savers: dict[str, Callable[[], None]] = {}
+        self._curves = RadiusCurves(state.history, self._curve_key, () if evaluation else host.monitored())
+        if self._loggers and host.folder and len(state.history):
+            with messages.surviving(f"read what has been logged from {host.folder}"):
+                self._curves.load(host.folder)
         self.folder = RunFolder(host.folder if host.is_first else None, state.folder, state.history, messages)
         if settings.snapshots and self.folder.earlier and host.is_first and host.folder:
             with messages.surviving(f"bring the earlier snapshots along from {self.folder.earlier}"):
                 inherit_snapshots(self.folder.earlier, host.folder, len(state.history))
         state.folder = state.history.folder = host.folder
         self._shown: dict[str, float] = {}
-        if len(state.history):
-            series, values, _ = state.history.columns(len(state.history) - 1)
-            latest = zip(series, values[0].tolist(), strict=True)
-            self._show({self._key(*key[:4]): value for key, value in latest if not math.isnan(value)})
+        if count := len(state.history):
+            latest = {
+                (split, layer, name, quantity): state.history.at_rung(split, layer, name, quantity, 0, count - 1)
+                for split, layer, name, quantity, _ in state.history.columns(count)[0]
+            }
+            self._show(self._for_monitors({key: found[count - 1].value for key, found in latest.items() if found}))
             self._save()
 
     def publish(self, readings: Mapping[str, SplitReading], step: int, *, keep_missing: bool) -> None:
@@ -48,19 +65,23 @@ class Reporter:
         A value that has gone missing is NaN to a monitor, or a diverged model would keep its last good score. With
         `keep_missing`, as when memory ran out, it stays what it was.
         """
-        scalars = {
-            self._key(split, layer, *quantity): value.value
-            for split, reading in readings.items()
-            for layer, found in reading.layers.items()
-            for quantity, value in found.values.items()
-        }
-        self._show((self._shown if keep_missing else dict.fromkeys(self._shown, math.nan)) | scalars)
+        values, final = {}, {}
+        for split, reading in readings.items():
+            for layer, found in reading.layers.items():
+                for (estimator, quantity), value in found.values.items():
+                    values[key := (split, layer, estimator, quantity)] = value.value
+                    if not self._is_open((reading.name, layer, estimator)):
+                        final[self._key(*key)] = value.value
+        self._show((self._shown if keep_missing else dict.fromkeys(self._shown, math.nan)) | self._for_monitors(values))
         if not readings:
             return
-        self._step = step
+        self._state.logger_steps.append(step)
+        points = self._curves.so_far(self._open_series()) if self._loggers and not self._evaluation else {}
+        final |= points.pop(len(self._state.history) - 1, {})
+        self._log_past(points)
         for logger in self._loggers:
             with self._messages.surviving(f"log to {logger.name}"):
-                logger.log(scalars, step)
+                logger.log(final, step)
         self._save()
         if not self._evaluation:
             with self._messages.surviving("update TensorBoard's layout and plane"):
@@ -81,14 +102,57 @@ class Reporter:
             self._messages.warn(f"Snapshots stop at step {parts[0].moment.step}, and the run goes on. {error}")
 
     def finish(self) -> None:
-        """Make sure of the files, and draw the final figure."""
-        if len(self._state.history):
-            self._save()
+        """Log the curves at the radii that were chosen, make sure of the files, and draw the final figure."""
+        if not len(self._state.history):
+            return
+        points, elsewhere = self._curves.at_the_end(self._open_series() if self._loggers else ())
+        self._log_past(points)
+        if elsewhere:
+            self._messages.note(
+                f"{len(elsewhere)} DBSCAN keys hold an earlier radius, for a monitor or from an earlier fit. The "
+                f"history has the radius that serves the whole run, which is logged under keys like {elsewhere[0]}."
+            )
+        self._save()
         with self._messages.surviving("update TensorBoard's layout and plane"):
-            self._dashboard.draw(self._state.history, self._step, final=True)
+            self._dashboard.draw(self._state.history, self._state.logger_steps[-1], final=True)
+
+    def _is_open(self, where: LadderKey) -> bool:
+        """Whether an estimator's radius on a layer may still change."""
+        learnt = self._state.history.calibrations(*where[:2]).get(where[2])
+        return where[2] in self._in_hindsight and (not learnt or "first_eps" in learnt)
+
+    def _open_series(self) -> list[tuple[LadderKey, list[str]]]:
+        series: dict[LadderKey, list[str]] = {}
+        for split, layer, estimator, quantity, _ in self._state.history.columns(len(self._state.history))[0]:
+            if self._is_open(where := (split, layer, estimator)):
+                series.setdefault(where, []).append(quantity)
+        return list(series.items())
+
+    def _log_past(self, points: Points) -> None:
+        moments = self._state.history.moments if points else []
+        for logger in self._loggers:
+            with self._messages.surviving(f"log to {logger.name}"):
+                for number, scalars in sorted(points.items()):
+                    step = self._state.logger_steps[number]
+                    if logger.log_past:
+                        logger.log_past(scalars, step, moments[number].epoch)
+                    else:
+                        logger.log(scalars, step)
 
     def _key(self, split: str, layer: str, estimator: str, quantity: str) -> str:
         return f"{self._prefix}_{estimator}_{quantity}/{f'{split}/' if self._names_splits else ''}{layer}"
+
+    def _curve_key(self, split: str, layer: str, estimator: str, quantity: str) -> str:
+        """Curves that stand apart from the run's first, as those of `val_2` do, have radii of their own."""
+        is_named = self._names_splits or split == next(iter(self._state.history.splits))
+        return self._key(split, layer if is_named else f"{split}/{layer}", estimator, quantity)
+
+    def _for_monitors(self, values: Mapping[tuple[str, str, str, str], float]) -> dict[str, float]:
+        return {
+            self._key(split, layer, name, quantity): value
+            for (split, layer, estimator, quantity), value in values.items()
+            for name in (estimator, self._renamed.get(estimator, estimator))
+        }
 
     def _show(self, scalars: dict[str, float]) -> None:
         self._shown = scalars
@@ -100,3 +164,4 @@ class Reporter:
             if folder := self.folder.path():
                 self._state.folder = self._state.history.folder = folder
                 self._savers.setdefault(folder, self._state.history.saver(folder))()
+                self._curves.save(folder)

@@ -13,7 +13,7 @@ from lightning_mi import BinningEstimator, capture, measure, profile
 from tests.integrations.lightning.test_resuming import saving
 from tests.support import models
 from tests.support.models import LENGTHS, TOKENS, TRAIN, X, Y
-from tests.support.runs import ACCELERATOR, assert_right, fit, fit_untouched
+from tests.support.runs import ACCELERATOR, assert_right, fit, fit_untouched, without_dbscan
 
 pytestmark = pytest.mark.skipif(ACCELERATOR == "cpu", reason="needs an accelerator or its stand-in")
 needs_standin = pytest.mark.skipif(ACCELERATOR == "cuda", reason="sets the stand-in's memory")
@@ -102,7 +102,8 @@ def test_a_monitored_checkpoint_loads_onto_the_device(tmp_path):
     state = torch.load(tmp_path / "best.ckpt", map_location=DEVICE)["callbacks"][run.callback.state_key]
     callback = type(run.callback)()
     callback.load_state_dict(state)
-    assert callback.history.to_frame().equals(run.frame.query(f"step <= {callback.history.moments[-1].step}"))
+    beginning = run.frame.query(f"step <= {callback.history.moments[-1].step}")
+    assert without_dbscan(callback.history.to_frame()).equals(without_dbscan(beginning))
 
 
 def test_profile_and_measure_give_the_hosts_values(tmp_path):

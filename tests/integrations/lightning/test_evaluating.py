@@ -8,7 +8,7 @@ from lightning_mi import History, InformationPlaneCallback
 from tests.integrations.lightning.test_resuming import saving
 from tests.support.data import Stream
 from tests.support.models import MLP, X, Y
-from tests.support.runs import assert_right, events, fit, loaders, make_trainer
+from tests.support.runs import assert_right, events, fit, loaders, make_trainer, without_dbscan
 
 ROWS = slice(300, 400)
 
@@ -56,7 +56,7 @@ def test_a_checkpoint_is_measured_at_its_own_step_and_its_history_stays(tmp_path
     model, callback = MLP(), InformationPlaneCallback()
     trainer = make_trainer(tmp_path, [callback])
     trainer.validate(model, loaders(model)[1], ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
-    assert callback.history.to_frame().equals(run.frame.query("step <= 10"))
+    assert without_dbscan(callback.history.to_frame()).equals(without_dbscan(run.frame.query("step <= 10")))
     assert callback.evaluation.moments == [(1, 10)]
     assert_right(callback.evaluation.to_frame(), model)
     assert History.load(tmp_path).to_frame().equals(run.frame)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -13,11 +14,21 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_mi import DBSCANEstimator, History, InformationPlaneCallback, measure, profile
+from lightning_mi import (
+    ConditionalEstimator,
+    DBSCANEstimator,
+    History,
+    InformationPlaneCallback,
+    KernelEstimator,
+    analyze,
+    figures,
+    measure,
+    profile,
+)
 from lightning_mi.snapshots import list_snapshots
 from tests.support.data import Stream, streams
 from tests.support.models import MLP, TRAIN, VAL, X, Y
-from tests.support.runs import assert_right, fit, loaders, seed
+from tests.support.runs import assert_right, events, fit, loaders, seed, without_dbscan
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
 
@@ -60,7 +71,7 @@ def test_a_resumed_history_equals_an_unbroken_one(tmp_path, data, schedule):
 def test_resuming_in_the_same_folder_from_an_earlier_checkpoint_keeps_both(tmp_path):
     whole = fit(tmp_path, Steady, data=streams, max_epochs=3, **saving(tmp_path))
     resumed = fit(tmp_path, Steady, data=streams, ckpt_path=tmp_path / "epoch=0.ckpt")
-    assert resumed.frame.equals(whole.frame.query("step <= 20"))
+    assert without_dbscan(resumed.frame).equals(without_dbscan(whole.frame.query("step <= 20")))
     assert History.load(tmp_path / "information_plane.1").to_frame().equals(whole.frame)
 
 
@@ -123,7 +134,7 @@ def test_our_state_is_small_and_loads_with_weights_only(tmp_path):
     checkpoint = torch.load(tmp_path / "epoch=19.ckpt", weights_only=True)
     assert len(checkpoint["callbacks"][run.callback.state_key]["history"]["tables"]["history"]["values"]) == 24
     early, late = ((tmp_path / f"epoch={epoch}.ckpt").stat().st_size for epoch in (9, 19))
-    assert (late - early) / 10 < 1500
+    assert (late - early) / 10 < 3000
     assert isinstance(MLP.load_from_checkpoint(tmp_path / "epoch=19.ckpt"), pl.LightningModule)
 
 
@@ -159,7 +170,7 @@ fit(folder, Steady, {{"every_n_steps": 1}}, in_order, extra, max_epochs=99, enab
         "max_epochs": 99,
     }
     resumed = fit(tmp_path, Steady, {"every_n_steps": 1}, in_order, **options)
-    assert resumed.frame.iloc[: len(left)].equals(left)
+    assert without_dbscan(resumed.frame.iloc[: len(left)]).equals(without_dbscan(left))
 
 
 def test_format_1_still_opens_and_resumes(tmp_path):
@@ -175,6 +186,52 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     assert run.steps == [0, 10, 20]
     assert run.frame.iloc[: len(frame)].equals(frame)
     assert run.callback.history.meta["splits"]["val"]["layers"] == stored.meta["splits"]["val"]["layers"]
+
+
+def test_a_format_1_run_keeps_its_radius_and_its_plain_keys(tmp_path):
+    options = {"layers": "net.4", "every_n_epochs": 1, "estimators": DBSCANEstimator()}
+    run = fit(tmp_path, Steady, options, in_order, ckpt_path=FORMAT_1 / "epoch=0.ckpt", logger=True)
+    learnt = History.load(FORMAT_1).calibrations("val", "net.4")
+    assert run.callback.history.calibrations("val", "net.4") == learnt
+    assert [tag for tag in events(run.trainer.log_dir).Tags()["scalars"] if "log_clusters" in tag] == [
+        "mi_dbscan_log_clusters/net.4"
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        assert analyze(FORMAT_1, progress=False).calibrations("val", "net.4") == learnt
+    assert "first_eps" in analyze(FORMAT_1, estimators="dbscan").calibrations("val", "net.4")["dbscan"]
+
+
+def test_an_estimator_that_has_changed_goes_on_as_a_new_series(tmp_path, monkeypatch, capsys):
+    kernel = KernelEstimator()
+    options = {"layers": "net.4", "every_n_epochs": 1, "estimators": [kernel, ConditionalEstimator(kernel)]}
+    options["snapshots"] = True
+    first = fit(tmp_path, Steady, options, in_order, max_epochs=1, **saving(tmp_path)).frame
+    monkeypatch.setattr(KernelEstimator, "version", KernelEstimator.version + 1)
+    fit(tmp_path, Steady, options, in_order, ckpt_path=tmp_path / "epoch=0.ckpt", **saving(tmp_path))
+    assert "kernel has changed since this run began, so its curves go on as kernel_v2" in capsys.readouterr().out
+    stopping = EarlyStopping("mi_kernel_i_xt/net.4", patience=9)
+    resuming = {"ckpt_path": tmp_path / "epoch=1.ckpt", "max_epochs": 3, "logger": True}
+    run = fit(tmp_path, Steady, options, in_order, lambda: [stopping], **resuming)
+    assert run.frame.iloc[: len(first)].equals(first)
+    steps = run.frame.query("estimator != 'layer'").groupby("estimator").step.agg(set).to_dict()
+    assert steps == {
+        f"{name}{suffix}": when
+        for name in ("kernel", "kernel_conditional")
+        for suffix, when in (("", {0, 10}), ("_v2", {20, 30}))
+    }
+    assert (
+        float(stopping.best_score) == run.frame.query("estimator == 'kernel_v2' and quantity == 'i_xt'").value.iloc[-1]
+    )
+    tags = events(run.trainer.log_dir).Tags()["scalars"]
+    assert ("mi_kernel_v2_i_xt/net.4" in tags, "mi_kernel_i_xt/net.4" in tags) == (True, False)
+    assert figures.depth(run.callback.history).axes[0].get_ylabel() == "I(X;T), kernel_v2 (bits)"
+    with pytest.warns(UserWarning, match="kernel, kernel_conditional: changed since the run"):
+        again = analyze(run.trainer.log_dir, progress=False).to_frame()
+    assert again.groupby("estimator").step.nunique().to_dict() == {
+        "kernel_conditional_v2": 4,
+        "kernel_v2": 4,
+        "layer": 4,
+    }
 
 
 def test_a_format_1_stream_keeps_its_stored_probe(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from lightning_mi import BinningEstimator, DBSCANEstimator, History, Information
 from tests.support import models
 from tests.support.data import Stream, streams
 from tests.support.models import MLP, TRAIN
-from tests.support.runs import Run, assert_right, events, fit, fit_untouched, loaders, make_trainer
+from tests.support.runs import Run, assert_right, events, fit, fit_untouched, loaders, make_trainer, without_dbscan
 
 KEY = "mi_kernel_i_xt/net.4"
 
@@ -224,7 +224,7 @@ def test_a_second_fit_goes_on_counting(tmp_path, data, early):
     run.trainer.fit_loop.max_epochs = 3
     run.trainer.fit(run.model, *data(run.model))
     assert run.steps == [*early, 10, 20, 30]
-    assert run.frame.iloc[: len(before)].equals(before)
+    assert without_dbscan(run.frame.iloc[: len(before)]).equals(without_dbscan(before))
     assert not (tmp_path / "information_plane.1").exists()
     assert_right(run.frame, run.model)
 

@@ -1,0 +1,244 @@
+"""DBSCAN's default radius: chosen in hindsight, exact, and never mixed with another in a file or a log."""
+
+import copy
+import math
+from contextlib import nullcontext
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from lightning_mi import ConditionalEstimator, DBSCANEstimator, History, Tracker, analyze, files, measure, profile
+from lightning_mi.history import loading
+from tests.estimators.test_counting import slow_dbscan
+from tests.support.models import MLP
+from tests.support.runs import events, fit
+
+POINTS = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
+LABELS = (POINTS[:, 0] > 0).long()
+GROWING = [1, 1.1, 30, 31, 32, 33, 34, 35]
+KEY = "mi_dbscan_log_clusters/0"
+
+
+def scaled(scales, tracker=None, **options):
+    """Measure a layer that is `POINTS` times each scale in turn, ten steps apart."""
+    options = {"estimators": DBSCANEstimator(), "layers": "0"} | options
+    tracker = tracker or Tracker(nn.Sequential(nn.Linear(4, 4, bias=False)), (POINTS, LABELS), **options)
+    for scale in scales:
+        tracker._host.model[0].weight.data = scale * torch.eye(4)
+        tracker.measure(10 * len(tracker.history), len(tracker.history))
+    return tracker
+
+
+def series(history, estimator="dbscan", quantity="log_clusters"):
+    return history.to_frame().query("estimator == @estimator and quantity == @quantity")
+
+
+def radius(history, estimator="dbscan"):
+    return history.calibrations("probe", "0")[estimator]["eps"]
+
+
+def counts(scales, eps):
+    return [slow_dbscan((scale * POINTS).double().numpy(), LABELS.numpy(), eps)["log_clusters"] for scale in scales]
+
+
+def logged(folder, key=KEY):
+    """The steps and values of a key, under "" for the plain one and under each radius for the others."""
+    board = events(folder)
+    return {
+        tag.partition("@eps=")[2]: ([e.step for e in board.Scalars(tag)], [e.value for e in board.Scalars(tag)])
+        for tag in board.Tags()["scalars"]
+        if tag.partition("@")[0] == key
+    }
+
+
+@pytest.mark.parametrize("scales", [GROWING, [1 / scale for scale in GROWING], [0, 0, *GROWING, 0]])
+def test_history_and_files_hold_one_exact_radius_that_serves_without_close(tmp_path, scales):
+    tracker = scaled([], log_dir=tmp_path)
+    for count, scale in enumerate(scales, 1):
+        history = scaled([scale], tracker).history
+        stored = pd.read_csv(tmp_path / "information_plane/history.csv").query("quantity == 'log_clusters'")
+        if any(scales[:count]):
+            assert stored.value.tolist() == pytest.approx(counts(scales[:count], radius(history)))
+        assert History.load(tmp_path).to_frame().equals(history.to_frame())
+    assert series(history).saturated.sum() == 2
+    assert History.load(tmp_path).at_radii(2).to_frame().equals(history.at_radii(2).to_frame())
+
+
+def test_a_first_radius_that_serves_is_kept_and_one_measurement_equals_measure():
+    assert radius(scaled([1, 1.2, 1.2, 1.2]).history) == radius(scaled([1]).history)
+    assert radius(scaled([1, 0.7, 0.7, 0.7]).history) == pytest.approx(radius(scaled([1]).history) / 2**0.5)
+    assert series(scaled([1]).history).value.item() == measure(POINTS)["dbscan"]["log_clusters"]
+
+
+def test_a_layer_with_many_dead_rows_does_not_keep_a_radius_that_it_has_outgrown():
+    dead = POINTS * LABELS[:, None]
+    tracker = Tracker(nn.Sequential(nn.Linear(4, 4, bias=False)), (dead, LABELS), estimators=DBSCANEstimator())
+    everyone_alone = math.log2(LABELS.sum() + 1)
+    assert series(scaled(GROWING, tracker).history).value.max() < everyone_alone - 0.3
+
+
+def test_the_end_is_unsaturated_where_no_radius_serves_more():
+    assert series(scaled([1, 100]).history).saturated.tolist() == [True, False]
+
+
+def test_a_given_radius_and_the_percentile_stay_and_are_logged_at_once(tmp_path):
+    given = [DBSCANEstimator(0.5), DBSCANEstimator("percentile", name="paper")]
+    history = scaled(GROWING, estimators=given, log_dir=tmp_path).history
+    assert radius(history, "paper") == pytest.approx(np.percentile(torch.pdist(POINTS), 5))
+    assert logged(tmp_path) == {"": (list(range(0, 80, 10)), pytest.approx(counts(GROWING, 0.5)))}
+    with pytest.raises(ValueError, match="no ladder"):
+        history.at_radii(2)
+
+
+def test_factors_classes_error_bars_and_shuffles_follow_the_choice():
+    def suite(eps):
+        half = DBSCANEstimator(eps, eps_factor=0.6, name="less")
+        return {"estimators": [DBSCANEstimator(eps), half, ConditionalEstimator(half)], "subsamples": 3, "shuffles": 2}
+
+    chosen = scaled(GROWING[1:5], **suite(None)).history
+    assert chosen.rung("probe", "0", "dbscan") > 15
+    for history, estimators in (chosen, slice(None)), (chosen.at_radii([0.25, 4096]), "dbscan_x0.25"):
+        factor = 1 if history is chosen else 0.25
+        fixed = scaled(GROWING[1:5], **suite(factor * radius(chosen))).history.to_frame()
+        found = history.to_frame()
+        if factor != 1:
+            found, fixed = found[found.estimator == estimators], fixed[fixed.estimator == "dbscan"]
+        found, fixed = (one.sort_values(["step", "estimator", "quantity"]) for one in (found, fixed))
+        assert found.value.tolist() == pytest.approx(fixed.value.tolist(), abs=1e-5)
+        assert found.saturated.tolist() == fixed.saturated.tolist()
+    assert series(history, "dbscan_x4.1e+03").value.tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("factors", [0, [1, math.nan], "2"])
+def test_bad_factors_are_refused(factors):
+    with pytest.raises(ValueError, match="multiples above 0"):
+        scaled([1]).history.at_radii(factors)
+
+
+def test_logs_name_each_radius_from_step_0_and_get_the_plain_key_at_the_end(tmp_path):
+    tracker = scaled(GROWING, log_dir=tmp_path)
+    first, last = tracker.history.radius("probe", "0", "dbscan", 0), radius(tracker.history)
+    curves = logged(tmp_path)
+    assert list(curves) == [f"{first:.3g}", f"{last:.3g}"]
+    for eps, (steps, values) in zip([first, last], curves.values(), strict=True):
+        assert steps == list(range(0, 10 * len(steps), 10))
+        assert values == pytest.approx(counts(GROWING[: len(steps)], eps))
+    tracker.close()
+    tracker.close()
+    assert logged(tmp_path) == curves | {"": (list(range(0, 80, 10)), pytest.approx(counts(GROWING, last)))}
+
+
+def test_a_run_that_goes_on_after_its_end_never_adds_another_radius_to_the_plain_key(tmp_path, capsys):
+    with scaled(GROWING[:1], log_dir=tmp_path) as tracker:
+        first = radius(tracker.history)
+    scaled(GROWING[1:2], tracker).close()
+    assert logged(tmp_path)[""] == ([0, 10], pytest.approx(counts(GROWING[:2], first)))
+    scaled(GROWING[2:], tracker).close()
+    last = radius(tracker.history)
+    assert logged(tmp_path)[""] == ([0, 10], pytest.approx(counts(GROWING[:2], first)))
+    assert logged(tmp_path)[f"{last:.3g}"][1] == pytest.approx(counts(GROWING, last))
+    assert "DBSCAN keys hold an earlier radius" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("place", ["killed", "elsewhere"])
+def test_a_resumed_run_chooses_and_logs_as_an_unbroken_one(tmp_path, place):
+    whole = scaled(GROWING, log_dir=tmp_path / "whole")
+    whole.close()
+    killed = scaled(GROWING[:3], log_dir=tmp_path / "killed")
+    state = killed.state_dict()
+    before = copy.deepcopy(state)
+    killed._host.close()
+    resumed = scaled([], log_dir=tmp_path / place)
+    resumed.load_state_dict(state)
+    scaled(GROWING[3:], resumed).close()
+    assert History.load(tmp_path / place).to_frame().equals(whole.history.to_frame())
+    found, expected = logged(tmp_path / place), logged(tmp_path / "whole")
+    assert found[""] == expected[""]
+    assert found == expected or place == "elsewhere"
+    assert all(steps == list(range(0, 10 * len(steps), 10)) for steps, _ in found.values())
+    assert state["history"]["tables"]["history"]["values"].equal(before["history"]["tables"]["history"]["values"])
+
+
+def test_analyze_and_profile_choose_the_same(tmp_path):
+    live = scaled(GROWING, log_dir=tmp_path, snapshots=True).history
+    assert analyze(tmp_path, progress=False).to_frame().equals(live.to_frame())
+    for step, scale in enumerate(GROWING):
+        torch.save({"0.weight": scale * torch.eye(4)}, tmp_path / f"step{step}.pt")
+    model = nn.Sequential(nn.Linear(4, 4, bias=False))
+    past = profile(model, (POINTS, LABELS), checkpoints=f"{tmp_path}/step*.pt", estimators=DBSCANEstimator())
+    assert series(past).value.tolist() == series(live).value.tolist()
+
+
+def test_ladders_keep_their_measurements_when_one_has_no_value(tmp_path):
+    history = scaled([1, math.nan, 30, 31], log_dir=tmp_path).history
+    assert History.load(tmp_path).at_radii(2).to_frame().equals(history.at_radii(2).to_frame())
+
+
+def test_a_damaged_ladder_costs_only_the_other_radii(tmp_path):
+    history = scaled(GROWING, log_dir=tmp_path).history
+    files.write(history.folder, "ladders.bin", bytes(len(history.ladders.content)))
+    with pytest.warns(UserWarning, match="has no other radii"):
+        assert History.load(tmp_path).to_frame().equals(history.to_frame())
+
+
+def test_loading_while_the_run_chooses_another_radius(tmp_path, monkeypatch):
+    tracker, read, waiting = scaled(GROWING[:2], log_dir=tmp_path), loading._read_file, [GROWING[2:]]
+    monkeypatch.setattr(loading, "_read_file", lambda *a: (waiting and scaled(waiting.pop(), tracker), read(*a))[1])
+    assert History.load(tmp_path).to_frame().equals(tracker.history.to_frame())
+
+
+def test_a_kill_while_the_table_is_replaced_leaves_one_whole_history(tmp_path, monkeypatch):
+    for name in "append", "write", "move":
+        tracker = scaled([1], log_dir=tmp_path / name)
+        before, real = tracker.history.to_frame(), getattr(files, name)
+        with monkeypatch.context() as patch:
+            patch.setattr(files, name, lambda *a, real=real: (real(*a), _kill()))
+            with pytest.raises(KeyboardInterrupt):
+                scaled([30], tracker)
+        with pytest.warns() if name != "move" else nullcontext():
+            left = History.load(tmp_path / name).to_frame()
+        assert tracker.history.rung("probe", "0", "dbscan") > 0
+        assert left.equals(tracker.history.to_frame() if name == "move" else before)
+
+
+def _kill():
+    raise KeyboardInterrupt
+
+
+class Swelling(MLP):
+    """Its first layer grows thirtyfold in the first step."""
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 1:
+            self.net[0].weight.data *= 30
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+
+
+def test_a_monitored_key_keeps_its_first_radius_also_after_a_resume(tmp_path):
+    key, options = "mi_dbscan_log_clusters/net.1", {"layers": "net.1", "estimators": DBSCANEstimator()}
+    others = {"logger": CSVLogger(tmp_path, version=0), "enable_checkpointing": True}
+    run = fit(
+        tmp_path, Swelling, options, extra=lambda: [ModelCheckpoint(tmp_path, "last"), EarlyStopping(key)], **others
+    )
+    history = run.callback.history
+    assert history.rung("val", "net.1", "dbscan") > 8
+    at_first = [one.value for one in history.at_rung("val", "net.1", "dbscan", "log_clusters", 0).values()]
+    assert float(run.trainer.callback_metrics[key]) == pytest.approx(at_first[-1])
+    assert at_first[-1] > series(history).value.iloc[-1] + 0.3
+    rows = pd.read_csv(f"{run.trainer.log_dir}/metrics.csv")
+    assert rows[key].dropna().tolist() == pytest.approx(at_first)
+    free, scale = (rows.dropna(subset=name) for name in ("mi_dbscan_i_xt/net.1", "mi_layer_scale/net.1"))
+    assert free["mi_dbscan_i_xt/net.1"].tolist() == pytest.approx(series(history, quantity="i_xt").value.tolist())
+    assert free[["epoch", "step"]].to_numpy().tolist() == scale[["epoch", "step"]].to_numpy().tolist()
+
+    stopping = EarlyStopping(key, mode="max")
+    resuming = {"ckpt_path": tmp_path / "last.ckpt", "max_epochs": 4}
+    fit(tmp_path, Swelling, options | {"every_n_epochs": 9}, extra=lambda: [stopping], **resuming)
+    assert float(stopping.best_score) == pytest.approx(at_first[-1])
