@@ -114,7 +114,7 @@ def _add_labelled(
     t, again = observation.layers[name], observation.second_passes.get(name)
     labels, again = observation.labels[rows], None if again is None else again[rows]
     part = suite.read_or_explain(t[rows], labels, again, reading.calibrations, device, reference.subset(rows))
-    reading.values |= {key: value for key, value in part.values.items() if declared(*key).needs_target}
+    reading.take(part, [key for key in part.values if declared(*key).needs_target])
     reading.calibrations = part.calibrations | reading.calibrations
     reading.problems += [problem for problem in part.problems if problem not in reading.problems]
 
@@ -138,7 +138,7 @@ def _hold_against_loss(reading: LayerReading, observation: Observation, name: st
         ]
     else:
         return
-    reading.values |= {key: reading.values[key]._replace(saturated=True) for key in marked}
+    reading.mark(marked)
 
 
 def _continues(before: SplitFacts, now: SplitFacts) -> bool:

@@ -12,8 +12,21 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_mi import ConditionalEstimator, DBSCANEstimator, History, Tracker, analyze, files, measure, profile
+from lightning_mi import (
+    ConditionalEstimator,
+    DBSCANEstimator,
+    History,
+    Tracker,
+    analyze,
+    files,
+    measure,
+    profile,
+    recording,
+)
+from lightning_mi.estimators.suite import Suite
 from lightning_mi.history import loading
+from lightning_mi.labels import UNLABELLED
+from lightning_mi.observation import Moment, Observation
 from tests.estimators.test_counting import slow_dbscan
 from tests.support.models import MLP
 from tests.support.runs import events, fit
@@ -112,6 +125,17 @@ def test_factors_classes_error_bars_and_shuffles_follow_the_choice():
         assert found.value.tolist() == pytest.approx(fixed.value.tolist(), abs=1e-5)
         assert found.saturated.tolist() == fixed.saturated.tolist()
     assert series(history, "dbscan_x4.1e+03").value.tolist() == [0] * 4
+
+
+def test_values_from_the_labelled_rows_follow_the_choice():
+    history, suite, labels = History(), Suite(DBSCANEstimator()), LABELS.numpy().copy()
+    labels[60:] = UNLABELLED
+    for step, scale in enumerate(GROWING):
+        seen = Observation(Moment(step, step), "probe", {"0": scale * POINTS}, {"label": labels})
+        layers = recording.read(seen, suite, history.calibrations, {})
+        recording.record(history, seen.moment, [recording.SplitReading("probe", recording.facts_of(seen), layers)])
+    expected = [slow_dbscan((s * POINTS[:60]).double().numpy(), labels[:60], radius(history))["i_ty"] for s in GROWING]
+    assert series(history, quantity="i_ty").value.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("factors", [0, [1, math.nan], "2"])
