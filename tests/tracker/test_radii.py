@@ -266,3 +266,17 @@ def test_a_monitored_key_keeps_its_first_radius_also_after_a_resume(tmp_path):
     resuming = {"ckpt_path": tmp_path / "last.ckpt", "max_epochs": 4}
     fit(tmp_path, Swelling, options | {"every_n_epochs": 9}, extra=lambda: [stopping], **resuming)
     assert float(stopping.best_score) == pytest.approx(at_first[-1])
+
+
+def test_curves_that_stand_apart_after_a_resume_are_logged_apart(tmp_path):
+    state = scaled(GROWING[:2], log_dir=tmp_path).state_dict()
+    other = Tracker(
+        nn.Sequential(nn.Linear(4, 4, bias=False)),
+        (POINTS, LABELS.flip(0)),
+        log_dir=tmp_path,
+        estimators=DBSCANEstimator(),
+    )
+    other.load_state_dict(state)
+    scaled(GROWING[2:4], other).close()
+    assert logged(tmp_path)[""][0] == [0, 10]
+    assert logged(tmp_path, "mi_dbscan_log_clusters/probe_2/0")[""][0] == [20, 30]
