@@ -37,7 +37,7 @@ def batches_of(*columns):
 
 def observe(model, step, batches, layers=None, pool=None, labels=None):
     """The first observation, and the opening message."""
-    observer = Observer("val", Probe(batches), [Runner(model, step)], Choices(layers, pool, labels, 0))
+    observer = Observer("val", Probe(batches), [Runner(model, step)], Choices(layers, pool, labels, 0), 10**8)
     (observation,) = observer.observe(Moment(0, 0))
     assert not observation.missing
     return observation, "\n".join(observer.describe())
