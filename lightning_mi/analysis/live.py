@@ -57,13 +57,13 @@ class LiveRun:
     ) -> dict[str, dict[str, float]]:
         """What those of `estimators` that the run also used learnt from a layer.
 
-        A radius that was chosen in hindsight is given as a fixed one, and only with `chosen_too`.
+        Without `chosen_too` that is only the fixed radii. With it, a radius chosen in hindsight is given as fixed.
         """
         same = [estimator.name for estimator in estimators if estimator in self.estimators]
         return {
             name: {key: value for key, value in learnt.items() if key != "first_eps"}
             for name, learnt in self.history.calibrations(split, layer).items()
-            if name in same and (chosen_too or "first_eps" not in learnt)
+            if name in same and (chosen_too or ("eps" in learnt and "first_eps" not in learnt))
         }
 
     def warn_of_gaps(self, measured: int) -> None:

@@ -12,6 +12,7 @@ from lightning_mi.geometry.projection import far_limit
 # Multiples of the number of rows. A unit's own scatter is a third of that number or less.
 _RIDGES = np.geomspace(1e-9, 10, 21)
 _MOST_FREEDOM = 0.75
+_FITTED_LEVERAGE, _MOST_FITTED = 0.95, 0.1
 _LEAST_STEP = 0.15
 _ROWS_A_FREEDOM = 100
 _JOINED = 128
@@ -64,7 +65,7 @@ class Whitening:
 
         ridges = np.array([least, *(ridge for ridge in _RIDGES * weights.sum() if ridge > 2 * least)])
         leverages = _leverages(self.coordinates, diagonal, beside, ridges)
-        kept = _distinct(leverages @ weights, weights.sum())
+        kept = _distinct(leverages, weights)
         self.ridges, self.leverages = ridges[kept], leverages[kept]
 
     def solve(self, vectors: np.ndarray, ridge: float) -> np.ndarray:
@@ -177,12 +178,16 @@ def _leverages(points: np.ndarray, diagonal: np.ndarray, beside: np.ndarray, rid
     return leverages
 
 
-def _distinct(freedoms: np.ndarray, count: float) -> list[int]:
+def _distinct(leverages: np.ndarray, weights: np.ndarray) -> list[int]:
     """The first fit that can be trusted, and each with clearly fewer degrees of freedom than the last one kept.
 
     Near interpolation, all leave-one-out errors hang on the same few numbers, and so can all be small by luck.
+    Copies and near-copies of rows leave degrees of freedom that do not help the others, so the rows that a fit passes
+    through are counted too.
     """
-    kept = [min(int((freedoms > _MOST_FREEDOM * count).sum()), len(freedoms) - 1)]
+    freedoms, count = leverages @ weights, weights.sum()
+    too_close = (freedoms > _MOST_FREEDOM * count) | ((leverages > _FITTED_LEVERAGE) @ weights > _MOST_FITTED * count)
+    kept = [min(int(too_close.sum()), len(freedoms) - 1)]
     for place, freedom in enumerate(freedoms):
         last = freedoms[kept[-1]]
         if last - freedom > max(_LEAST_STEP * last, count / _ROWS_A_FREEDOM):

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import entropy, multivariate_normal
 
 from benchmarks.peers import logistic
-from lightning_mi import DecoderEstimator, Tracker, measure
+from lightning_mi import DecoderEstimator, Layer, Tracker, measure
 from lightning_mi.estimators.discriminant import Linear, Quadratic
 from lightning_mi.estimators.vote import NEIGHBOUR_COUNTS, Vote
 from lightning_mi.geometry import Geometry
@@ -215,3 +215,12 @@ def test_a_change_in_the_last_bit_does_not_move_the_value_of_a_layer_with_outlie
     y = rng.integers(10, size=150)
     t = (rng.normal(size=(10, 8))[y] + rng.normal(size=(150, 8))) * np.where(np.arange(150) < 4, 5, 1)[:, None]
     assert np.ptp([decode(t * (1 + 1e-9 * rng.normal(size=t.shape)), y) for _ in range(4)]) < 1e-4
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-7])
+def test_copies_of_some_rows_do_not_let_a_fit_pass_through_the_others(jitter):
+    """Such a fit's held-out errors hang on one number a class. By luck they can all be small."""
+    random = np.random.default_rng(0)
+    t = random.normal(size=(140, 300))[np.r_[np.arange(140), random.integers(10, size=60)]]
+    geometry = Layer(t + jitter * random.normal(size=t.shape)).geometry
+    assert np.median(geometry.whitening.leverages[0, geometry.inverse[10:140]]) < 0.95

@@ -96,7 +96,7 @@ def test_a_stream_that_gives_the_same_probe_again_goes_on_in_silence(tmp_path, c
 def test_other_labels_of_the_same_entropy_begin_curves_of_their_own(tmp_path, capsys):
     fit(tmp_path, callback={"labels": lambda batch: batch[1]}, max_epochs=1, **saving(tmp_path))
     run = fit(tmp_path, callback={"labels": lambda batch: batch[1].flip(0)}, ckpt_path=tmp_path / "epoch=0.ckpt")
-    assert run.frame.groupby("split").step.max().to_dict() == {"val": 4, "val_2": 6}
+    assert run.frame.groupby("split").step.max().to_dict() == {"val": 10, "val_2": 20}
     assert "its curves stand apart" in capsys.readouterr().out
 
 
@@ -232,6 +232,19 @@ def test_an_estimator_that_has_changed_goes_on_as_a_new_series(tmp_path, monkeyp
         "kernel_v2": 4,
         "layer": 4,
     }
+
+
+def test_format_2_still_opens_and_resumes(tmp_path):
+    folder = FORMAT_1.with_name("format_2")
+    stored = History.load(folder)
+    frame = stored.to_frame()
+    assert (stored.moments, stored.splits["val"].num_samples) == ([(0, 0), (1, 10)], 48)
+    assert set(frame.target) == {"", "label"}
+    assert analyze(folder, progress=False).to_frame().value.tolist() == pytest.approx(frame.value.tolist(), abs=1e-3)
+
+    run = fit(tmp_path, Steady, {"layers": "net.4", "every_n_epochs": 1}, in_order, ckpt_path=folder / "epoch=0.ckpt")
+    assert (run.steps, set(run.frame.split)) == ([0, 10, 20], {"val"})
+    assert without_dbscan(run.frame.query("step <= 10")).equals(without_dbscan(frame))
 
 
 def test_a_format_1_stream_keeps_its_stored_probe(tmp_path, monkeypatch):

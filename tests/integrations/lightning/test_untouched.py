@@ -461,4 +461,4 @@ def test_nothing_of_the_data_or_the_weights_reaches_the_disk(tmp_path):
     saver = callbacks.ModelCheckpoint(tmp_path / "own", every_n_train_steps=3)
     fit(tmp_path, data=streams, extra=lambda: [saver], enable_checkpointing=True)
     written = {path.name for path in (tmp_path / "information_plane").iterdir()}
-    assert {name for name in written if not name.endswith(".csv")} == {".owner", "meta.json"}
+    assert {name for name in written if not name.endswith(".csv")} == {".owner", "meta.json", "ladders.bin"}
