@@ -80,6 +80,7 @@ class Tap:
         keeps_positions: Whether the label is one of its positions, which a mean over them would erase.
         has_views: Whether its tiles are separate views of the samples, of which the first is read.
         masked: The axis that a mask in the batch is about, if there is one.
+        view: Which of those views is read, from 0.
     """
 
     name: str
@@ -89,3 +90,4 @@ class Tap:
     keeps_positions: bool = False
     has_views: bool = False
     masked: MaskedAxis | None = None
+    view: int = 0

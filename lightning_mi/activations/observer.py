@@ -158,7 +158,23 @@ class Observer:
         choices = self._choices
         plan = make_plan(runner, first, choices.layers, choices.pool, choices.labels, statistics)
         plan = replace(plan, projects=True)
-        return plan, record(runner, plan, first, choices.seed, statistics, twice=False, warm=False)[0]
+
+        def read(plan: Plan) -> Recorder:
+            return record(runner, plan, first, choices.seed, statistics, twice=False, warm=False)[0]
+
+        trial = read(plan)
+        if plan.scores and plan.scores.has_views and trial.first_loss and trial.scores is not None:
+            # The labels are those of the view that the loss is given, which need not be the first.
+            given, other, found = trial.first_loss[1].to(trial.scores).flatten(), plan, trial
+            for view in itertools.count(1):
+                if found.scores is None or found.scores.numel() != len(given):
+                    break
+                if torch.equal(found.scores.flatten(), given):
+                    return other, found
+                taps = [replace(tap, view=view) for tap in plan.taps]
+                other = replace(plan, taps=taps, scores=replace(plan.scores, view=view))
+                found = read(other)
+        return plan, trial
 
     def _shortcut(
         self, runner: Runner, alone: Plan, first: list[Batch], statistics: norms.Statistics

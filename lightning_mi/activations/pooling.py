@@ -118,7 +118,9 @@ def _each_sample(
         return sums / owners.bincount()[:, None], f"mean over each sample's rows by {source}"
     grouped = rows[owners.argsort(stable=True).to(rows.device)].unflatten(0, (step.samples, -1))
     if tap.layout.kind == "sorted" or tap.has_views:
-        return grouped[:, 0], "first view of each sample" if tap.has_views else "put back in the batch's order"
+        which = f"view {tap.view + 1}" if tap.view else "first view"
+        how = f"{which} of each sample" if tap.has_views else "put back in the batch's order"
+        return grouped[:, tap.view if tap.has_views else 0], how
     found = next((real for real in step.padding.of_batch.values() if real.mask.shape == grouped.shape[:2]), None)
     real = step.padding.declared(len(grouped), grouped.shape[1], found)
     how = "each sample's rows side by side" if pool == "flatten" else f"{pool or 'mean'} of each sample's rows"

@@ -19,6 +19,7 @@ from lightning_mi.activations.sandbox import Sandbox
 from lightning_mi.activations.sandbox.randomness import RandomStates
 from lightning_mi.activations.tracing.labelling import as_array
 from lightning_mi.activations.tracing.plan import Plan
+from lightning_mi.labels import on_host
 from lightning_mi.resources import is_out_of_memory
 
 
@@ -66,7 +67,7 @@ class Recorder:
                 if repeat:
                     random.seed(seed, index, repeat)
                 before = random.read() if index == 0 else []
-                labels += [as_array(read_labels(data))[kept]] if read_labels else []
+                labels += [np.atleast_1d(on_host(read_labels(data)))[kept].copy()] if read_labels else []
                 self._found: dict[str, torch.Tensor] = {}
                 samples = count_samples(Batch(data, batch.size), plan.route.batch_axis)
                 checked = index == 0 and self._taps is not plan.taps and not plan.alone
@@ -87,7 +88,7 @@ class Recorder:
             if tap.name not in self.problems:
                 self.layers[tap.name] = parts.pop(tap.name).tensor()
         self.scores, _ = self.layers.pop("", None), self.problems.pop("", None)
-        self.labels = np.concatenate(labels) if labels else None
+        self.labels = _joined(labels) if labels else None
         return self
 
     def leave_out_partial(self) -> list[str]:
@@ -184,6 +185,13 @@ def record(
         begin()
         again = Recorder(runner, plan).record(batches, sandbox.random, seed, repeat=1).layers
         return first, {name: t for name, t in again.items() if _differ(first.layers.get(name), t)}
+
+
+def _joined(labels: list[np.ndarray]) -> np.ndarray:
+    """The batches' labels. Whether they are class probabilities is asked of all, since a few may be so by chance."""
+    if len({one.shape[1:] for one in labels}) == 1:
+        return as_array(np.concatenate(labels))
+    return np.concatenate([as_array(one) for one in labels])
 
 
 def _with_variance(batches: Probe | Sequence[Batch], plan: Plan) -> Iterator[Batch]:

@@ -171,7 +171,10 @@ def find_output(trace: Trace, labels: frozenset[Path], accepts: Callable[[Seen],
     met = met or [seen for seen, _, is_loss in reversed(trace.meetings) if is_loss]
     outermost = [call.output for call in reversed(trace.calls) if not call.enclosing]
     returned = [seen for seen in (trace.result, *outermost) if seen and (seen.time >= last.time or not met)]
-    for seen in (*met, *returned, last):
+    # Where one network reads several inputs in turn, as an anchor and its negative, the first is the sample.
+    twins = [call.output for call in trace.calls if last.producer and call.module is last.producer.module]
+    first = [seen for seen in twins[:1] if seen and seen.origins and not seen.origins & last.origins]
+    for seen in (*met, *first, *returned, last):
         seen = _before_masking(trace, seen, labels)
         while seen.is_copy and seen.parent and seen.producer is None and not _is_narrowed(seen, accepts):
             seen = seen.parent
@@ -272,9 +275,9 @@ def _repeated_blocks(trace: Trace, wrappers: set[nn.Module]) -> set[Call]:
 def _around(trace: Trace, units: list[Call], blocks: set[Call], closed: set[Call]) -> Iterator[tuple[Call, Place]]:
     """The outputs of `blocks`, and the layers around the `units` of weights that are not inside a `closed` block."""
     outside = [call for call in units if not closed.intersection(call.enclosing) and trace.counts_as_layer(call)]
-    consumers = Counter(call.input for call in outside)
+    consumers, lasts = Counter(call.input for call in outside), _last_of_each_input(units)
     ends = [call for call in trace.calls if call in blocks and trace.counts_as_layer(call)]
-    ends += [c for c in outside if isinstance(c.module, RECURRENT) or consumers[c.input] > 1 or c is units[-1]]
+    ends += [c for c in outside if isinstance(c.module, RECURRENT) or consumers[c.input] > 1 or c in lasts]
     yield from ((call, place_at(trace, call)) for call in ends if call.output)
     for call in outside:
         if call.input is not None and call.input.computed and call.module is not units[0].module:
@@ -282,6 +285,17 @@ def _around(trace: Trace, units: list[Call], blocks: set[Call], closed: set[Call
             wrappers = [outer for outer in units if producer and outer in producer.enclosing]
             producer = wrappers[0] if wrappers and wrappers[0].output is call.input else producer
             yield producer or call, place_at(trace, producer) if producer else place_at(trace, call, at_input=True)
+
+
+def _last_of_each_input(units: list[Call]) -> set[Call]:
+    """The last call, and those whose parts of the batch no later one reads, as each tower's last."""
+    lasts, later = set(units[-1:]), set[frozenset[Path]]()
+    for call in reversed(units):
+        if call.output and call.output.origins:
+            if not any(call.output.origins <= origins for origins in later):
+                lasts.add(call)
+            later.add(call.output.origins)
+    return lasts
 
 
 def _patterns(layers: str | Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import entropy
@@ -20,7 +21,7 @@ from lightning_mi import (
 )
 from tests.support import models
 from tests.support.models import MLP, TRAIN, VAL, X, Y
-from tests.support.runs import assert_right, fit, fit_untouched, loaders
+from tests.support.runs import ACCELERATOR, assert_right, fit, fit_untouched, loaders
 
 QUICK = {"estimators": [DecoderEstimator(), KernelEstimator()], "every_n_epochs": 1}
 
@@ -36,7 +37,8 @@ def final(frame, quantity="i_ty", estimator="decoder"):
 
 def assert_analyze_agrees(run):
     again = analyze(run.callback.history.folder, progress=False)
-    assert again.to_frame().equals(run.frame)
+    # An accelerator's geometry differs from the host's in the last digits.
+    pd.testing.assert_frame_equal(again.to_frame(), run.frame, check_exact=ACCELERATOR == "cpu", atol=1e-4)
     assert again.splits == run.callback.history.splits
 
 
@@ -284,3 +286,44 @@ def test_the_advice_on_few_samples_works(tmp_path):
         assert run(50).saturated["net"]
     assert not run(600).saturated["net"]
     assert run(600).value["net"] > 5
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_of_several_inputs_in_one_tensor_the_labelled_one_is_read(tmp_path, place):
+    class SemiSupervised(MLP):
+        columns = (X, X.flip(0), X.roll(7, 0), Y)
+
+        def loss(self, batch):
+            inputs = [batch[1], batch[2]]
+            inputs.insert(place, batch[0])
+            logits = self(torch.cat(inputs)).chunk(3)
+            return F.cross_entropy(logits[place], batch[3]) + 0.01 * logits[place - 1].square().mean()
+
+    run = fit(tmp_path, SemiSupervised, QUICK, max_epochs=1)
+    expected = measure(run.model.eval().reference(VAL)["net.4"], Y[VAL])["decoder"]["i_ty"]
+    assert final(run.frame).value["net.4"] == pytest.approx(expected, abs=0.02)
+
+
+def test_the_output_of_a_triplet_step_is_the_anchors(tmp_path):
+    class Triplet(MLP):
+        columns = (X, X + 0.1, X.flip(0), Y)
+
+        def loss(self, batch):
+            return F.triplet_margin_loss(*map(self, batch[:3]))
+
+    run = fit(tmp_path, Triplet, QUICK | {"labels": 3}, max_epochs=1)
+    expected = measure(run.model.eval().reference(VAL)["net.5"], Y[VAL])["decoder"]["i_ty"]
+    assert final(run.frame).value.iloc[-1] == pytest.approx(expected, abs=0.02)
+
+
+def test_tags_that_look_one_hot_in_some_batches_only(tmp_path):
+    tags = F.one_hot(Y, 10).float()
+    tags[VAL.start + 5, :3] = 1
+
+    class Tagging(MLP):
+        columns = (X, tags)
+
+        def loss(self, batch):
+            return F.binary_cross_entropy_with_logits(self(batch[0]), batch[1])
+
+    assert set(fit(tmp_path, Tagging, QUICK, max_epochs=1).frame.quantity) == {"i_xt", "scale"}
