@@ -89,7 +89,7 @@ CASES: dict[str, Callable[[], tuple[Classifier, Dataset]]] = {
     # The largest probe that is kept in memory, beside as many wide layers as are held at once.
     "all-at-once": lambda: (
         Classifier(nn.AdaptiveAvgPool1d(16), *widths(*[8192] * 6)[0].net),
-        Generated(lambda label: torch.randn(12_000) + label),
+        Generated(lambda label: torch.randn(7_200) + label),
     ),
 }
 

@@ -78,7 +78,7 @@ class Tap:
         layout: Whose each row is.
         channels_first: Whether the units come before the positions, as in a conv map.
         keeps_positions: Whether the label is one of its positions, which a mean over them would erase.
-        has_views: Whether its tiles are separate views of the samples, of which the first is read.
+        has_views: Whether its tiles are separate views of the samples, of which one is read.
         masked: The axis that a mask in the batch is about, if there is one.
         view: Which of those views is read, from 0.
     """

@@ -35,5 +35,7 @@ def gram(blocks: Blocks, shape: tuple[int, ...], device: torch.device | None) ->
             moved = torch.from_numpy(block).to(device)
             part = (moved @ moved.T).cpu().numpy()
         total = part if total is None else np.add(total, part, out=total)
+        # The next part needs its memory.
+        del part
     assert total is not None
     return total

@@ -28,7 +28,7 @@ from lightning_mi.tracker.state import RunState
 
 # The most host memory for the layers of one pass, and for those and the probes together. The estimators need the rest.
 LAYER_BYTES = 105_000_000
-_HELD_BYTES = 140_000_000
+_HELD_BYTES = 110_000_000
 
 
 def check_model(model: Any, settings: Settings) -> None:

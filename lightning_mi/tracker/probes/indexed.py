@@ -12,7 +12,7 @@ from lightning_mi.tracker.probes.rows import Groups, choose_rows
 from lightning_mi.tracker.ranks import Ranks
 
 # The most host memory that the probes of a run hold together.
-PROBE_BYTES = 100_000_000
+PROBE_BYTES = 60_000_000
 
 
 def is_indexed(loaders: Any) -> bool:
