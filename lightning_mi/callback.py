@@ -12,7 +12,7 @@ from lightning_mi.integrations.lightning.fitting import Fit
 from lightning_mi.integrations.lightning.host import check_strategy
 from lightning_mi.integrations.lightning.packages import CALLBACKS
 from lightning_mi.integrations.lightning.spawning import SharedFolderName
-from lightning_mi.tracker.checkpoints import finished_epochs
+from lightning_mi.tracker.checkpoints import finished_epochs, moment_of
 from lightning_mi.tracker.measurer import check_model
 from lightning_mi.tracker.reporting.folder import folder_suffix
 from lightning_mi.tracker.settings import Settings
@@ -126,6 +126,7 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._evaluation:
+            self._evaluation.has_seen_checkpoint = True
             self._weights = id(pl_module), finished_epochs(checkpoint), checkpoint.get("global_step", 0)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -166,6 +167,9 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._evaluation:
+            if trainer.ckpt_path and not self._evaluation.has_seen_checkpoint:
+                # Lightning shows callbacks no checkpoint of weights alone.
+                self._weights = id(pl_module), *moment_of(trainer.ckpt_path)
             known = self._weights[1:] if self._weights and self._weights[0] == id(pl_module) else None
             self._evaluation.begin(*known or (trainer.current_epoch, trainer.global_step))
 

@@ -70,6 +70,15 @@ def find_checkpoints(paths: Paths, model: nn.Module) -> list[Checkpoint]:
     return list(by_step.values())
 
 
+def moment_of(path: str | os.PathLike[str]) -> tuple[float | None, int]:
+    """The epoch and the step of a local Lightning checkpoint. Of one that cannot be read, None and 0."""
+    try:
+        content = _load(Path(path))
+    except (ValueError, OSError):
+        return None, 0
+    return finished_epochs(content), content.get("global_step", 0)
+
+
 def finished_epochs(content: Mapping[str, Any]) -> float | None:
     """How many epochs a Lightning checkpoint has behind it, with the fraction of a running one; None if not known."""
     loop = content.get("loops", {}).get("fit_loop", {})

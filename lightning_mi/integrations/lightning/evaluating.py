@@ -27,6 +27,7 @@ class Evaluation:
         self._state = RunState(History(self._settings.as_json()))
         self._measurer: Measurer | None = None
         self._moment: Moment | None = None
+        self.has_seen_checkpoint = False
 
     def begin(self, epoch: float | None, step: int) -> None:
         """Measure the weights of this moment, unless a stream must pass first. The epoch may not be known."""

@@ -98,8 +98,9 @@ def test_the_files_that_a_test_step_writes_are_its_own(tmp_path):
     assert_right(callback.history.to_frame(), model, ROWS)
 
 
-def test_the_moment_is_that_of_the_weights(tmp_path):
-    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=8)
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_the_moment_is_that_of_the_weights(tmp_path, weights_only):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=8, save_weights_only=weights_only)
     run = fit(tmp_path, max_steps=13, extra=lambda: [saver], enable_checkpointing=True)
     found = []
     for checkpoint in None, tmp_path / "step=8.ckpt", None:
