@@ -20,21 +20,18 @@ class Runner:
         name: What messages call this way, such as "validation_step".
         is_guess: Whether it is only a last resort. Its use is then announced, and its failure is not.
         others: Objects beside the model that a step can change.
+        scaler: The GradScaler with which training keeps small float16 gradients from vanishing, if any.
         goes_on: Asked at each backward pass or update, none of which is carried out: whether the step may go on.
     """
 
     is_guess = False
     others: Iterable[Any] = ()
+    scaler: Any = None
     goes_on: Callable[[], bool] | None = None
 
     def __init__(self, model: nn.Module, step: Callable[[Any, Any], Any] | None = None) -> None:
         self.model, self._step = model, step or call_model
         self.name = "the model's forward" if step is None else "forward="
-
-    @property
-    def loss_scale(self) -> float:
-        """The factor by which training enlarges the loss, so that small float16 gradients do not vanish."""
-        return 1.0
 
     def running(self, *, training: bool = False) -> AbstractContextManager[Any]:
         """The context of one pass over the batches, entered inside the sandbox."""

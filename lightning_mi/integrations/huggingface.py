@@ -116,11 +116,7 @@ class _Step(Runner):
     def __init__(self, host: TrainerHost, step: Callable[[Any, Any], Any] | None, name: str) -> None:
         super().__init__(host.model, step)
         self._trainer, self.name, self.others = host._trainer, name, [host._trainer]
-
-    @property
-    def loss_scale(self) -> float:
-        scaler = self._trainer.accelerator.scaler
-        return 1.0 if scaler is None else scaler.get_scale()
+        self.scaler = self._trainer.accelerator.scaler
 
     def prepare(self, batch: Batch) -> Any:
         return self._trainer._prepare_input(copy_batch(batch.data))

@@ -51,7 +51,7 @@ def gradient_values(runner: Runner, batches: Iterable[Batch], seed: int) -> dict
 def _batch_gradients(
     runner: Runner, batches: Iterable[Batch], layers: Mapping[str, Sequence[torch.Tensor]], seed: int
 ) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-    size = None
+    size, scale = None, 1.0 if runner.scaler is None else runner.scaler.get_scale()
     with Sandbox(runner.model, runner.others) as sandbox, _own_dropout(runner.model):
         sandbox.rewind()
         with runner.running(training=True):
@@ -63,9 +63,9 @@ def _batch_gradients(
                 with torch.enable_grad():
                     loss = runner.loss(runner.prepare(batch), index)
                     weights = list({w: None for some in layers.values() for w in some if w.requires_grad})
-                    gradients = torch.autograd.grad(loss * runner.loss_scale, weights, allow_unused=True)
+                    gradients = torch.autograd.grad(loss * scale, weights, allow_unused=True)
                 pairs = zip(weights, gradients, strict=True)
-                yield {w: g.to_dense().float() / runner.loss_scale for w, g in pairs if g is not None}
+                yield {w: g.to_dense().float() / scale for w, g in pairs if g is not None}
 
 
 def _own_dropout(model: torch.nn.Module) -> AbstractContextManager[Any]:

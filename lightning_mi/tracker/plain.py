@@ -57,12 +57,7 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 class _WithPrecision(Runner):
     def __init__(self, model: nn.Module, step: Callable[[Any, Any], Any] | None, precision: Any) -> None:
         super().__init__(model, step)
-        self._precision = precision
-
-    @property
-    def loss_scale(self) -> float:
-        scaler = getattr(self._precision, "scaler", None)
-        return 1.0 if scaler is None else scaler.get_scale()
+        self._precision, self.scaler = precision, getattr(precision, "scaler", None)
 
     def prepare(self, batch: Batch) -> Any:
         return self._precision.convert_input(super().prepare(batch))

@@ -29,6 +29,7 @@ class Replay(Runner):
         self.model = self._module = trainer.lightning_module
         self.is_guess = way == "forward"
         self.name = "forward=" if callable(way) else "module(batch[0])" if self.is_guess else way
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self.others = [trainer.datamodule, trainer.optimizers, schedulers]  # type: ignore[attr-defined]
         parameters = inspect.signature(getattr(self._module, way)).parameters if isinstance(way, str) else {}
@@ -36,12 +37,6 @@ class Replay(Runner):
         self._takes = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
         if any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
             self._takes = max(self._takes, 2)
-
-    @property
-    def loss_scale(self) -> float:
-        """The GradScaler's, if there is one."""
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return 1.0 if scaler is None else scaler.get_scale()
 
     @contextmanager
     def running(self, *, training: bool = False) -> Iterator[None]:
