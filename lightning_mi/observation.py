@@ -27,6 +27,8 @@ class Observation:
         missing: For the layers that could not be read, the reason.
         losses: For the layers that are the model's output, its cross-entropy on the main target, in bits.
         doubt: Why the rows may not be those of their labels, and what to change; None if nothing says so.
+        groups: n numbers from 0. Rows of one group are not independent, as the tokens of one text are not, and are
+            held out together. None if each row stands alone.
     """
 
     moment: Moment
@@ -37,6 +39,7 @@ class Observation:
     missing: dict[str, str] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     doubt: str | None = None
+    groups: np.ndarray | None = None
 
     @property
     def labels(self) -> np.ndarray | None:
