@@ -47,6 +47,21 @@ def partial_codes(labels: Any, count: int, taken: np.ndarray | None = None) -> n
     return codes
 
 
+def group_codes(groups: Any, count: int) -> np.ndarray:
+    """Number the groups of `count` rows from 0. Any values may name them, and each row of a table is one name.
+
+    >>> group_codes([0.25, 1e9, 0.25], 3).tolist(), group_codes([["a", 1], ["a", 2], ["a", 1]], 3).tolist()
+    ([0, 1, 0], [0, 1, 0])
+    """
+    values = on_host(groups)
+    if values.ndim == 0 or len(values) != count:
+        raise ValueError(f"There are {count} rows but groups of shape {values.shape}. Give one group for each row.")
+    columns = np.stack([pd.factorize(column, sort=True)[0] for column in values.reshape(count, -1).T], 1)
+    if (missing := np.flatnonzero((columns < 0).any(1))).size:
+        raise ValueError(f"The group of row {missing[0]} is missing (NaN or None). Give it a group of its own.")
+    return np.unique(columns, axis=0, return_inverse=True)[1].reshape(-1).astype(np.int64)
+
+
 def on_host(labels: Any) -> np.ndarray:
     """Labels as a NumPy array, which may share their memory. NumPy has no bfloat16, so floats are widened."""
     if isinstance(labels, torch.Tensor):

@@ -32,6 +32,7 @@ _ESTIMATED = {
     "i_ty": Quantity("I(T;Y)", needs_target=True),
     "i_ty_chance": Quantity("I(T;Y) by chance", needs_target=True),
     "i_ty_shuffled": Quantity("I(T;Y), shuffled labels", needs_target=True),
+    "i_ty_conditional": Quantity("I(T;Y) given the main target", needs_target=True, source="decoder"),
     "i_xt_given_y": Quantity("I(X;T|Y)", needs_target=True),
     "accuracy": Quantity("Held-out accuracy", "", needs_target=True, source="decoder"),
     "effective_rank": Quantity("Effective rank", "dimensions", source="spectrum"),
@@ -65,6 +66,21 @@ def declared(estimator: str, quantity: str) -> Quantity:
     if (enclosed := re.sub("_(low|high)$", "", quantity)) != quantity:
         return declared(estimator, enclosed)._replace(symbol=quantity)
     return Quantity(quantity, BITS, quantity.startswith("i_ty"))
+
+
+def qualified(quantity: str, target: str | None) -> str:
+    """A quantity's name in a logger's key or a ladder. The target is None unless it is a further one.
+
+    >>> qualified("i_ty", None), qualified("i_ty", "stamp")
+    ('i_ty', 'i_ty.stamp')
+    """
+    return quantity if target is None else f"{quantity}.{target}"
+
+
+def unqualified(name: str) -> tuple[str, str | None]:
+    """The inverse of `qualified` for our own quantities, whose names hold no dot."""
+    quantity, _, target = name.partition(".")
+    return quantity, target or None
 
 
 def lineage(estimator: str) -> tuple[str, int]:

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import torch
 from lightning_mi.activations.pooling import FORMAT_1_POOLINGS
 from lightning_mi.discrete.counting import code_entropy
 from lightning_mi.estimators.decoder import DecoderEstimator
+from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.suite import Calibrations, Suite
 from lightning_mi.history import History, LayerReading, Problem, SplitFacts
@@ -40,13 +42,18 @@ class SplitReading:
 
 
 def facts_of(observation: Observation) -> SplitFacts:
-    """The sample size, H(Y) and widths of an observation. H(Y) is that of the rows that have a label."""
-    labels, layers = observation.labels, observation.layers
+    """The sample size, targets, groups and widths of an observation. H(Y) is that of the rows that have a label."""
+    labels, layers, groups = observation.labels, observation.layers, observation.groups
+    targets = {name: code_entropy(y[y != UNLABELLED]) for name, y in observation.targets.items()}
     return SplitFacts(
         max(map(len, layers.values()), default=0),
-        None if labels is None else code_entropy(labels[labels != UNLABELLED]),
-        None if labels is None else zlib.crc32(np.asarray(labels, "<i8").tobytes()),
+        next(iter(targets.values()), None),
+        None if labels is None else _digest(labels),
         {name: math.prod(t.shape[1:]) for name, t in layers.items()},
+        targets=targets,
+        target_digests={name: _digest(y) for name, y in list(observation.targets.items())[1:]},
+        num_groups=None if groups is None else len(np.unique(groups)),
+        group_digest=None if groups is None else _digest(groups),
     )
 
 
@@ -77,16 +84,10 @@ def read(
         device: A GPU for the heavy work.
     """
     readings = {name: LayerReading(problems=[Problem(reason)]) for name, reason in observation.missing.items()}
-    for name, t in observation.layers.items():
+    for name in observation.layers:
         if only is None or name in only:
-            second_pass, calibrations = observation.second_passes.get(name), learnt(observation.split, name)
             reference = references.setdefault((observation.split, name), Reference())
-            labels = observation.labels
-            is_partial = labels is not None and (labels == UNLABELLED).any()
-            labels = None if is_partial else labels
-            readings[name] = suite.read_or_explain(t, labels, second_pass, calibrations, device, reference)
-            if is_partial and readings[name].values:
-                _add_labelled(readings[name], observation, name, suite, device, reference)
+            readings[name] = _read_layer(observation, name, suite, learnt(observation.split, name), reference, device)
             _hold_against_loss(readings[name], observation, name, suite)
     return readings
 
@@ -95,28 +96,50 @@ def record(history: History, moment: Moment, readings: Iterable[SplitReading], l
     """Append one measurement of some splits to a History."""
     by_split = {}
     for reading in readings:
-        history.describe(reading.name, *reading.facts[:3], reading.facts.poolings)
+        facts = reading.facts._asdict()
+        del facts["widths"]
+        history.describe(reading.name, **facts)
         by_split[reading.name] = reading.layers
     history.record(*moment, by_split, loss)
 
 
-def _add_labelled(
-    reading: LayerReading,
+def _read_layer(
     observation: Observation,
     name: str,
     suite: Suite,
-    device: torch.device | None,
+    calibrations: Calibrations,
     reference: Reference,
-) -> None:
-    """Add what needs a target, from the rows that have one and with what was learnt from all."""
-    assert observation.labels is not None
-    rows = np.flatnonzero(observation.labels != UNLABELLED)
-    t, again = observation.layers[name], observation.second_passes.get(name)
-    labels, again = observation.labels[rows], None if again is None else again[rows]
-    part = suite.read_or_explain(t[rows], labels, again, reading.calibrations, device, reference.subset(rows))
-    reading.take(part, [key for key in part.values if declared(*key).needs_target])
-    reading.calibrations = part.calibrations | reading.calibrations
-    reading.problems += [problem for problem in part.problems if problem not in reading.problems]
+    device: torch.device | None,
+) -> LayerReading:
+    """Targets that have a label in the same rows share one geometry. What is learnt comes from all the rows."""
+    t, again, labels = observation.layers[name], observation.second_passes.get(name), observation.labels
+    main = next(iter(observation.targets), None)
+
+    def on(rows: Any, targets: list[str], learnt: Calibrations, reference: Reference) -> LayerReading:
+        y, groups, second, given = (
+            None if array is None else array[rows]
+            for array in (labels if main in targets else None, observation.groups, again, labels)
+        )
+        further = {target: observation.targets[target][rows] for target in targets if target != main}
+        try:
+            layer = Layer(t[rows], y, groups=groups, second_pass=second, reference=reference, device=device)
+            return suite.read(layer.carrying(further, given), learnt)
+        except Exception as error:
+            return LayerReading(width=math.prod(t.shape[1:]), problems=[Problem(str(error) or repr(error))])
+
+    alike: dict[bytes, list[str]] = {}
+    for target, codes in observation.targets.items():
+        alike.setdefault(np.flatnonzero(codes == UNLABELLED).tobytes(), []).append(target)
+    reading = on(slice(None), alike.pop(b"", []), calibrations, reference)
+    for targets in alike.values() if reading.values else ():
+        rows = np.flatnonzero(observation.targets[targets[0]] != UNLABELLED)
+        part = on(rows, targets, reading.calibrations, reference.subset(rows))
+        reading.take(part, [key for key in part.values if declared(*key).needs_target])
+        reading.further |= part.further
+        reading.calibrations = part.calibrations | reading.calibrations
+        reading.problems += [problem for problem in part.problems if problem not in reading.problems]
+    reading.further = {target: reading.further[target] for target in observation.targets if target in reading.further}
+    return reading
 
 
 def _hold_against_loss(reading: LayerReading, observation: Observation, name: str, suite: Suite) -> None:
@@ -124,6 +147,8 @@ def _hold_against_loss(reading: LayerReading, observation: Observation, name: st
     marked = [key for key in reading.values if declared(*key).needs_target]
     if observation.doubt is not None:
         reading.doubts += [observation.doubt] * bool(marked)
+        for further in reading.further.values():
+            further.mark(further.values)
     elif name in observation.losses:
         floor = (facts_of(observation).label_entropy or 0.0) - observation.losses[name]
         # The other estimators measure at a resolution of their own, at which less may truly be left.
@@ -141,12 +166,19 @@ def _hold_against_loss(reading: LayerReading, observation: Observation, name: st
     reading.mark(marked)
 
 
+def _digest(codes: np.ndarray) -> int:
+    return zlib.crc32(np.asarray(codes, "<i8").tobytes())
+
+
 def _continues(before: SplitFacts, now: SplitFacts) -> bool:
     entropies = [-1 if bits is None else bits for bits in (before.label_entropy, now.label_entropy)]
     return (
         before.num_samples == now.num_samples
         and math.isclose(*entropies)
         and before.label_digest in (None, now.label_digest)
+        and list(before.targets)[:1] == list(now.targets)[:1]
+        and all(before.target_digests.get(name, digest) == digest for name, digest in now.target_digests.items())
+        and before.group_digest == now.group_digest
         and all(before.widths.get(name, width) == width for name, width in now.widths.items())
         and all(
             how == before.poolings[name] if name in before.poolings else how in FORMAT_1_POOLINGS

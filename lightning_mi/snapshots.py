@@ -37,6 +37,7 @@ class Snapshot:
     layers: tuple[str, ...]
     losses: dict[str, float] = field(default_factory=dict)
     doubt: str | None = None
+    targets: tuple[str, ...] = ()
 
     def load(self) -> Observation:
         """Read the tensors."""
@@ -49,10 +50,14 @@ class Snapshot:
             keys = {layer: f"{kind}/{layer}" for layer in self.layers}
             return {layer: tensors[key] for layer, key in keys.items() if key in tensors}
 
-        targets = {ONLY_TARGET: tensors["labels"].numpy()} if "labels" in tensors else {}
+        keys = {name: _target_key(number) for number, name in enumerate(self.targets)}
+        targets = {name: tensors[key].numpy() for name, key in keys.items() if key in tensors}
+        groups = tensors["groups"].numpy() if "groups" in tensors else None
         moment = Moment(self.epoch, self.step)
         layers, again = by_layer("activations"), by_layer("second_pass")
-        return Observation(moment, self.split, layers, targets, again, losses=self.losses, doubt=self.doubt)
+        return Observation(
+            moment, self.split, layers, targets, again, losses=self.losses, doubt=self.doubt, groups=groups
+        )
 
 
 def save_snapshot(folder: files.Folder, index: int, observation: Observation) -> None:
@@ -61,22 +66,24 @@ def save_snapshot(folder: files.Folder, index: int, observation: Observation) ->
     Raises:
         OSError: If the disk is full. No partial file is left.
     """
-    (epoch, step), split, labels = observation.moment, observation.split, observation.labels
-    groups = {"activations": observation.layers, "second_pass": observation.second_passes}
+    (epoch, step), split = observation.moment, observation.split
+    kinds = {"activations": observation.layers, "second_pass": observation.second_passes}
     # Copies, because two layers may be views of one tensor, which safetensors refuses.
     tensors = {
         f"{kind}/{layer}": t.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for kind, group in groups.items()
+        for kind, group in kinds.items()
         for layer, t in group.items()
     }
-    if labels is not None:
-        tensors["labels"] = torch.from_numpy(np.array(labels, np.int64))
+    codes = {_target_key(number): y for number, y in enumerate(observation.targets.values())}
+    codes |= {} if observation.groups is None else {"groups": observation.groups}
+    tensors |= {key: torch.from_numpy(np.array(some, np.int64)) for key, some in codes.items()}
     facts = {
         "format_version": FORMAT_VERSION,
         "epoch": float(epoch),
         "step": int(step),
         "split": split,
         "layers": list(observation.layers),
+        "targets": list(observation.targets),
         "losses": observation.losses,
         "doubt": observation.doubt,
     }
@@ -100,7 +107,8 @@ def list_snapshots(folder: files.Folder) -> list[Snapshot]:
         facts = _facts(folder, name)
         moment = facts["epoch"], facts["step"]
         checks = facts.get("losses", {}), facts.get("doubt")
-        snapshots.append(Snapshot(folder, name, *moment, facts["split"], tuple(facts["layers"]), *checks))
+        layers, targets = tuple(facts["layers"]), tuple(facts.get("targets", [ONLY_TARGET]))
+        snapshots.append(Snapshot(folder, name, *moment, facts["split"], layers, *checks, targets))
     return snapshots
 
 
@@ -126,6 +134,10 @@ def snapshots_of(history: History) -> list[Snapshot]:
             f"{history.folder} has no snapshots. Train with InformationPlaneCallback(snapshots=True)."
         )
     return snapshots
+
+
+def _target_key(number: int) -> str:
+    return f"labels/{number}" if number else "labels"
 
 
 def _file_label(split: str) -> str:

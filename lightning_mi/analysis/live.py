@@ -1,15 +1,16 @@
 """What an analysis takes over from the run that it measures again."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from lightning_mi.estimators import Estimator, catalogue
 from lightning_mi.history import History, Value
+from lightning_mi.history.table import Key
 from lightning_mi.quantities import lineage
 
-_NOT_FROM_ACTIVATIONS = ("weights", "gradient")
+_NOT_FROM_ACTIVATIONS = ("weights", "gradient", "loss")
 
 
 class LiveRun:
@@ -39,18 +40,14 @@ class LiveRun:
         rows = self._losses[(self._losses.step == step) & np.isclose(self._losses.epoch, epoch, 0, 1e-4)]
         return float(rows.loss.iloc[0]) if len(rows) else None
 
-    def kept(
-        self, epoch: float, step: int, split: str, copied: Collection[str]
-    ) -> dict[str, dict[tuple[str, str], Value]]:
-        """By layer, the values of weights, gradients and the `copied` estimators at a moment."""
+    def kept(self, epoch: float, step: int, split: str, copied: Collection[str]) -> Iterator[tuple[Key, Value]]:
+        """The values of weights, gradients and the `copied` estimators at a moment, by series."""
         row = np.abs(self._moments - [epoch, step]).sum(1).argmin()
-        kept: dict[str, dict[tuple[str, str], Value]] = {}
-        for place, (its_split, layer, estimator, quantity, _) in enumerate(self._series):
+        for place, series in enumerate(self._series):
             value = Value(self._values.item(row, place), self._flags.item(row, place))
-            wanted = its_split == split and (estimator in _NOT_FROM_ACTIVATIONS or estimator in copied)
+            wanted = series[0] == split and (series[2] in _NOT_FROM_ACTIVATIONS or series[2] in copied)
             if wanted and not np.isnan(value.value):
-                kept.setdefault(layer, {})[estimator, quantity] = value
-        return kept
+                yield series, value
 
     def calibrations(
         self, split: str, layer: str, estimators: Sequence[Estimator], *, chosen_too: bool

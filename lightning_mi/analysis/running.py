@@ -139,9 +139,12 @@ class _Reader:
         if live:
             reading.facts = reading.facts._replace(poolings=live.history.splits[part.split].poolings)
             left_out = set(live.history.splits[part.split].widths) - set(part.layers)
-            for name, values in live.kept(*part.moment, part.split, self._copied).items():
-                if name not in left_out:
-                    reading.layers.setdefault(name, LayerReading()).values.update(values)
+            for series, value in live.kept(*part.moment, part.split, self._copied):
+                if series[1] not in left_out:
+                    layer = reading.layers.setdefault(series[1], LayerReading())
+                    if target := live.history.further_target(series):
+                        layer = layer.further.setdefault(target, LayerReading())
+                    layer.values[series[2:4]] = value
         elif before := self._history.splits.get(part.split):
             _check_alike(before, reading.facts, part.moment.epoch)
         return reading

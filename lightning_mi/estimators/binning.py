@@ -64,7 +64,7 @@ class BinningEstimator(Estimator):
 
     def estimate(self, layer: Layer) -> dict[str, float]:
         """Memory is a block of columns at a time, and never depends on binsᵈ."""
-        return cell_quantities(row_codes(layer.t, self._binner(layer.whole.t)), layer)
+        return cell_quantities(layer.shared(self, lambda: row_codes(layer.t, self._binner(layer.whole.t))), layer)
 
     def _binner(self, t: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         if self.bins is None:

@@ -52,7 +52,7 @@ class DBSCANEstimator(Estimator):
         """The quantities at radius `eps`. At 0, only copies of a point share a cluster."""
         geometry = layer.geometry
         clusters = geometry.tree.cut(eps)
-        diameters = geometry.diameters(clusters)
+        diameters = layer.shared(("diameters", eps), lambda: geometry.diameters(clusters))
         return {
             "log_clusters": math.log2(len(diameters)),
             "cluster_entropy": entropy_of_counts(np.where(diameters > 0, diameters, eps or 1.0)),

@@ -65,7 +65,7 @@ class DecoderEstimator(Estimator):
             return {"i_ty": 0.0, "accuracy": 0.0, "saturated": 1.0}
         # Scoring a set S of classes bounds P(S) · I(T;Y | S), which by the chain rule is at most I(T;Y).
         prior = np.where(sizes > 1, sizes, 0) / sizes[sizes > 1].sum()
-        coordinates = geometry.principal_coordinates()[geometry.inverse]
+        coordinates = layer.shared("coordinates", geometry.principal_coordinates)[geometry.inverse]
         ranks, first, second = _deal(coordinates, labels, geometry.inverse)
         vote, classifiers = Vote(geometry, labels), _classifiers(geometry, coordinates, labels, ranks)
         height, bits, right = min(_MOST_ROWS, max(_MOST_CELLS // len(sizes), 256)), 0.0, 0.0

@@ -102,7 +102,8 @@ def labellings(layer: Layer) -> dict[str, Layer]:
 
 def _bound(layer: Layer, sigma: float) -> float:
     geometry = layer.geometry
-    return max(0.0, -float(np.average(np.log2(geometry.kernel_means(sigma)), weights=geometry.weights)))
+    means = layer.shared(("kernel", sigma), lambda: geometry.kernel_means(sigma))
+    return max(0.0, -float(np.average(np.log2(means), weights=geometry.weights)))
 
 
 def _two_pass_bounds(layer: Layer, second_pass: np.ndarray, sigma: float) -> tuple[float, float]:

@@ -1,19 +1,19 @@
 """What an estimator is given: one layer's activations, the labels, and their shared geometry."""
 
 import copy
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.geometry import Geometry
-from lightning_mi.labels import label_codes
+from lightning_mi.labels import UNLABELLED, group_codes, label_codes, partial_codes
 
 MAX_SAMPLES = 200_000
 _LARGEST = 1e150
+_Found = TypeVar("_Found")
 
 
 class Layer:
@@ -22,6 +22,8 @@ class Layer:
     Args:
         t: (n, d) activations as an array or tensor. (n,) is one unit, and further axes are flattened.
         y: n labels, or None.
+        groups: n names or numbers. Rows of one group are held out, subsampled and shuffled together.
+        given: n labels that are taken as known in `i_ty_conditional`. Some may be missing.
         second_pass: The activations from another pass of the same inputs, if the layer is random.
         reference: An earlier state of the layer on the same inputs, as activations or as a `Reference`.
         device: The GPU for the heavy work; by default the one that `t` is on, if any.
@@ -29,6 +31,8 @@ class Layer:
     Attributes:
         t: (n, d) finite float32 or float64 activations on the host; read-only.
         y: (n,) classes numbered from 0, or None.
+        groups: (n,) groups numbered from 0, or None if each row stands alone.
+        given: (n,) classes numbered from 0, with -1 where a row has none; or None.
         second_pass: Like `t`, or None if the layer is not random.
         reference: What drift compares the layer with, or None.
     """
@@ -38,6 +42,8 @@ class Layer:
         t: Any,
         y: Any = None,
         *,
+        groups: Any = None,
+        given: Any = None,
         second_pass: Any = None,
         reference: Any = None,
         device: torch.device | None = None,
@@ -47,6 +53,8 @@ class Layer:
         self.device = device
         self.t = _as_rows(t)
         self.y = None if y is None else label_codes(y, len(self.t))
+        self.groups = None if groups is None else group_codes(groups, len(self.t))
+        self.given = None if given is None else partial_codes(given, len(self.t))
         self.second_pass = None if second_pass is None else _as_rows(second_pass)
         if self.second_pass is not None and self.second_pass.shape != self.t.shape:
             raise ValueError(
@@ -55,14 +63,35 @@ class Layer:
             )
         self.reference = _as_reference(reference, len(self.t))
         self._whole: Layer | None = None
+        self._further: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.t)
 
-    @cached_property
+    @property
     def geometry(self) -> Geometry:
-        """Distances, tree, neighbours and scale, shared by all estimators."""
-        return Geometry(self.t, self.device)
+        """Distances, tree, neighbours and scale, shared by all estimators and all targets."""
+        return self.shared("geometry", lambda: Geometry(self.t, self.device))
+
+    def shared(self, key: Hashable, compute: Callable[[], _Found]) -> _Found:
+        """Something that needs no labels, computed once for all targets and shuffles of these rows."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def carrying(self, targets: Mapping[str, np.ndarray], given: np.ndarray | None) -> "Layer":
+        """The layer with further targets, each measured given some classes, which may be -1."""
+        other = copy.copy(self)
+        other._further = {name: (label_codes(y, len(self)), given) for name, y in targets.items()}
+        return other
+
+    def further(self) -> Iterator[tuple[str, "Layer"]]:
+        """Each further target's name, and the same layer and geometry with that target as its labels."""
+        for name, (y, given) in self._further.items():
+            other = copy.copy(self)
+            other.y, other.given, other._further = y, given, {}
+            yield name, other
 
     @property
     def whole(self) -> "Layer":
@@ -81,7 +110,10 @@ class Layer:
         """Some of the rows, as a layer of their own."""
         part = self.on(self.device)
         part.t = _frozen(self.t[rows])
-        part.y = None if self.y is None else np.unique(self.y[rows], return_inverse=True)[1]
+        part.y, part.groups, part.given = (_renumbered(codes, rows) for codes in (self.y, self.groups, self.given))
+        part._further = {
+            name: (_renumbered(y, rows), _renumbered(given, rows)) for name, (y, given) in self._further.items()
+        }
         part.second_pass = None if self.second_pass is None else _frozen(self.second_pass[rows])
         part.reference = self.reference and self.reference.subset(rows)
         return part
@@ -90,6 +122,7 @@ class Layer:
         """The same layer and geometry with its labels shuffled, in a way that does not depend on the rows' order."""
         order = self.canonical_order()
         other = copy.copy(self)
+        other.given, other._further = None, {}
         if self.y is not None:
             other.y = np.empty_like(self.y)
             other.y[order] = generator.permutation(self.y[order])
@@ -97,39 +130,41 @@ class Layer:
 
     def standardized(self) -> "Layer":
         """The layer with each unit at mean 0 and standard deviation 1 over the `whole`."""
-        other = copy.copy(self._standardized)
-        other.y = self.y
+        other = copy.copy(self)
+        other.t, other.second_pass, other._whole, other._shared = self.shared("standardized", self._standardize)
         return other
 
-    @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         deviations = self.t.std(0, dtype=np.float64)
         return self.t.mean(0, dtype=np.float64), np.where(self.t.max(0) > self.t.min(0), deviations, np.inf)
 
-    @cached_property
-    def _standardized(self) -> "Layer":
-        (means, deviations), other = self.whole._moments, self.on(self.device)
+    def _standardize(self) -> tuple[np.ndarray, np.ndarray | None, "Layer | None", dict[Hashable, Any]]:
+        means, deviations = self.whole.shared("moments", self.whole._moments)
 
         def scaled(t: np.ndarray) -> np.ndarray:
             gaps = np.subtract(t, means, out=np.empty_like(t), casting="same_kind")
             return _frozen(np.divide(gaps, deviations, out=gaps, casting="same_kind"))
 
-        other.t, other.second_pass = scaled(self.t), None if self.second_pass is None else scaled(self.second_pass)
-        other._whole = self._whole and self._whole._standardized
-        other.geometry = Geometry(other.t, self.device)
-        return other
+        again = None if self.second_pass is None else scaled(self.second_pass)
+        return scaled(self.t), again, self._whole and self._whole.standardized(), {}
 
     def on(self, device: torch.device | None) -> "Layer":
         """The same layer, with its geometry still to be computed, on a GPU or on the host."""
         moved = copy.copy(self)
-        moved.device = device
-        for derived in "geometry", "_moments", "_standardized":
-            vars(moved).pop(derived, None)
+        moved.device, moved._shared = device, {}
         return moved
 
     def canonical_order(self) -> np.ndarray:
         """The rows sorted by value and then label: an order that shuffling them does not change."""
         return np.lexsort([*([] if self.y is None else [self.y]), self.geometry.inverse])
+
+
+def _renumbered(codes: Any, rows: np.ndarray) -> Any:
+    """Some rows' codes, from 0 again. None and -1 stay what they are."""
+    if codes is None:
+        return None
+    present, inverse = np.unique(codes[rows], return_inverse=True)
+    return inverse - int(present[0] == UNLABELLED)
 
 
 def _as_rows(values: Any) -> np.ndarray:

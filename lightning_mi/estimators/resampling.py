@@ -1,6 +1,6 @@
 """Error bars by subsampling, and the baseline of shuffled labels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 from scipy.special import stdtrit
@@ -8,7 +8,8 @@ from scipy.special import stdtrit
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.history import Value
 
-Values = Mapping[tuple[str, str], Value]
+# By estimator, quantity and target, which is None unless it is a further one.
+Values = dict[tuple[str, str, str | None], Value]
 _KEPT_SHARE = 0.8
 _UNSEEN_ROWS = 3
 
@@ -26,25 +27,25 @@ def intervals(layer: Layer, values: Values, estimate: Callable[[Layer], Values],
     generator, order, kept = np.random.default_rng(0), layer.canonical_order(), int(_KEPT_SHARE * len(layer))
     parts = [estimate(layer.subset(generator.permutation(order)[:kept])) for _ in range(count)]
     bounds = {}
-    for (name, quantity), (value, saturated) in values.items():
-        seen = [part[name, quantity].value for part in parts if (name, quantity) in part]
+    for (name, quantity, target), (value, saturated) in values.items():
+        seen = [part[name, quantity, target].value for part in parts if (name, quantity, target) in part]
         if len(seen) > 1:
             deviation = np.std(seen, ddof=1) * np.sqrt(kept / (len(layer) - kept))
             # A value that no subsample moved, as the decoder's on noise, may still hang on rows that were not drawn.
             reach = float(stdtrit(len(seen) - 1, 0.975) * deviation if np.ptp(seen) else _UNSEEN_ROWS / len(layer))
-            bounds[name, f"{quantity}_low"] = Value(value - reach, saturated)
-            bounds[name, f"{quantity}_high"] = Value(value + reach, saturated)
+            bounds[name, f"{quantity}_low", target] = Value(value - reach, saturated)
+            bounds[name, f"{quantity}_high", target] = Value(value + reach, saturated)
     return bounds
 
 
 def shuffled_baselines(layer: Layer, values: Values, estimate: Callable[[Layer], Values], count: int) -> Values:
     """`i_ty_shuffled`: the mean `i_ty` over `count` shuffles of the labels, on the same geometry."""
-    if layer.y is None:
-        return {}
-    generator = np.random.default_rng(0)
-    shuffles = [estimate(layer.shuffled(generator)) for _ in range(count)]
-    return {
-        (key[0], "i_ty_shuffled"): Value(float(np.mean([s[key].value for s in shuffles])), value.saturated)
-        for key, value in values.items()
-        if key[1] == "i_ty"
-    }
+    baselines = {}
+    for target, labelled in (None, layer), *layer.further():
+        generator = np.random.default_rng(0)
+        shuffles = [] if labelled.y is None else [estimate(labelled.shuffled(generator)) for _ in range(count)]
+        for (name, quantity, its_target), value in values.items():
+            if quantity == "i_ty" and its_target == target:
+                mean = float(np.mean([one[name, quantity, None].value for one in shuffles]))
+                baselines[name, "i_ty_shuffled", target] = Value(mean, value.saturated)
+    return baselines

@@ -12,13 +12,13 @@ from lightning_mi.estimators import catalogue
 from lightning_mi.estimators.arguments import whole
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
-from lightning_mi.estimators.reference import Reference
-from lightning_mi.estimators.resampling import intervals, shuffled_baselines
+from lightning_mi.estimators.resampling import Values, intervals, shuffled_baselines
 from lightning_mi.estimators.rungs import Rungs, rungs_for
 from lightning_mi.geometry import strict_arithmetic
 from lightning_mi.geometry.device import has_room
 from lightning_mi.history import LayerReading, Problem, Value
 from lightning_mi.labels import UNLABELLED
+from lightning_mi.quantities import declared
 
 Calibrations = Mapping[str, Mapping[str, float]]
 _RADII = 20
@@ -47,24 +47,6 @@ class Suite:
         )
         return [remark for remark in found if remark]
 
-    def read_or_explain(
-        self,
-        t: Any,
-        y: np.ndarray | None,
-        second_pass: Any,
-        calibrations: Calibrations,
-        device: torch.device | None = None,
-        reference: Reference | None = None,
-    ) -> LayerReading:
-        """`read` for a run that must go on: a layer that cannot be measured gives only its problem.
-
-        `reference` is the same object at every measurement of one layer. Drift fills it at the first.
-        """
-        try:
-            return self.read(Layer(t, y, second_pass=second_pass, reference=reference, device=device), calibrations)
-        except Exception as error:
-            return LayerReading(width=math.prod(t.shape[1:]), problems=[Problem(str(error) or repr(error))])
-
     def read(self, layer: Layer, calibrations: Calibrations, *, for_history: bool = True) -> LayerReading:
         """Measure a layer, with what the estimators have learnt from it so far.
 
@@ -85,10 +67,18 @@ class Suite:
         working = []
         ladders: dict[str, Rungs] = {}
 
-        def values_of(estimator: Estimator, on: Layer, learnt: Mapping[str, float]) -> dict[tuple[str, str], Value]:
-            found = apply(estimator, on, learnt)
-            for rung in ladders[estimator.name].on(on) if estimator.name in ladders else ():
-                found.update(apply(rung, on, {}))  # type: ignore[arg-type]
+        values: Values = {}
+
+        def values_of(estimator: Estimator, on: Layer, learnt: Mapping[str, float]) -> Values:
+            found: Values = {}
+            for target, labelled in (None, on), *on.further():
+                own = apply(estimator, labelled, learnt)
+                about_target = {quantity for name, quantity in own if declared(name, quantity).needs_target}
+                for rung in ladders[estimator.name].on(labelled) if estimator.name in ladders else ():
+                    own.update(apply(rung, labelled, {}))  # type: ignore[arg-type]
+                found |= {(*key, target): one for key, one in own.items() if target is None or key[1] in about_target}
+                if labelled.y is not None and not about_target:
+                    break
             return found
 
         def fail(estimator: Estimator, error: Exception) -> None:
@@ -103,7 +93,7 @@ class Suite:
                 learnt = {"eps": known["first_eps"]} if "first_eps" in known else known or calibrate(estimator, layer)
                 if for_history and (rungs := rungs_for(estimator, layer, known, learnt.get("eps"))):
                     ladders[estimator.name] = rungs
-                reading.values.update(values_of(estimator, layer, learnt))
+                values.update(values_of(estimator, layer, learnt))
             except Exception as error:
                 fail(estimator, error)
             else:
@@ -112,7 +102,7 @@ class Suite:
                     first = {"first_eps": learnt["eps"]} if estimator.name in ladders else {}
                     reading.calibrations[estimator.name] = {**(known or learnt), **first}
 
-        def again(other: Layer) -> dict[tuple[str, str], Value]:
+        def again(other: Layer) -> Values:
             found = {}
             for estimator, learnt in working:
                 try:
@@ -121,12 +111,13 @@ class Suite:
                     fail(estimator, error)
             return found
 
-        values = dict(reading.values)
-        if self.subsamples:
-            reading.values.update(intervals(layer, values, again, self.subsamples))
-        if self.shuffles:
-            reading.values.update(shuffled_baselines(layer, values, again, self.shuffles))
-        reading.ladders = {name: ladder for name, rungs in ladders.items() if (ladder := rungs.take(reading.values))}
+        bounds = intervals(layer, values, again, self.subsamples) if self.subsamples else {}
+        baselines = shuffled_baselines(layer, values, again, self.shuffles) if self.shuffles else {}
+        reading.further = {target: LayerReading() for target, _ in layer.further()}
+        for (name, quantity, target), value in (values | bounds | baselines).items():
+            (reading if target is None else reading.further[target]).values[name, quantity] = value
+        for part in reading, *reading.further.values():
+            part.ladders = {name: ladder for name, rungs in ladders.items() if (ladder := rungs.take(part.values))}
         if for_history:
             reading.values["layer", "scale"] = Value(layer.geometry.scale)
             reading.radii = _merge_radii(layer) if layer.geometry.has_tree else {}

@@ -21,7 +21,7 @@ from lightning_mi.history.reading import Ladder, LayerReading, Value
 from lightning_mi.history.saving import FORMAT_VERSION, FolderWriter
 from lightning_mi.history.table import Key, Table
 from lightning_mi.observation import Moment
-from lightning_mi.quantities import ONLY_TARGET, declared
+from lightning_mi.quantities import ONLY_TARGET, declared, qualified, unqualified
 
 
 class SplitFacts(NamedTuple):
@@ -29,10 +29,14 @@ class SplitFacts(NamedTuple):
 
     Attributes:
         num_samples: The number of rows.
-        label_entropy: H(Y) in bits; None without labels.
-        label_digest: A checksum of the rows' classes; None without labels, or if it is not known.
+        label_entropy: The main target's H(Y) in bits; None without labels.
+        label_digest: A checksum of its classes; None without labels, or if it is not known.
         widths: The units of each layer, in execution order.
         poolings: How each layer became one vector a sample, where that is known.
+        targets: H(Y) in bits by the target's name, the main one first. Empty without labels.
+        target_digests: Checksums of the further targets' classes.
+        num_groups: The number of groups of rows that are held out together; None if each row stands alone.
+        group_digest: A checksum of the rows' groups, or None.
     """
 
     num_samples: int
@@ -40,6 +44,10 @@ class SplitFacts(NamedTuple):
     label_digest: int | None
     widths: dict[str, int]
     poolings: Mapping[str, str] = {}
+    targets: Mapping[str, float] = {}
+    target_digests: Mapping[str, int] = {}
+    num_groups: int | None = None
+    group_digest: int | None = None
 
 
 class History:
@@ -91,6 +99,10 @@ class History:
                 facts.get("label_digest"),
                 {name: layer["width"] for name, layer in facts["layers"].items()},
                 facts.get("poolings", {}),
+                _targets_in(facts),
+                facts.get("target_digests", {}),
+                facts.get("num_groups"),
+                facts.get("group_digest"),
             )
             for split, facts in self.meta["splits"].items()
         }
@@ -153,12 +165,27 @@ class History:
         label_entropy: float | None,
         label_digest: int | None = None,
         poolings: Mapping[str, str] | None = None,
+        *,
+        targets: Mapping[str, float] | None = None,
+        target_digests: Mapping[str, int] | None = None,
+        num_groups: int | None = None,
+        group_digest: int | None = None,
     ) -> None:
         """Note a split's sample size and its H(Y) in bits, None without labels. See `SplitFacts`."""
         facts = self.meta["splits"].setdefault(split, {"layers": {}})
+        if targets:
+            # A list, since tools that format JSON may sort its keys. A target that a resumed run drops keeps its place.
+            facts["targets"] = [list(pair) for pair in (dict(facts.get("targets", [])) | dict(targets)).items()]
         facts.update(num_samples=num_samples, label_entropy=label_entropy, label_digest=label_digest)
-        if poolings:
-            facts.setdefault("poolings", {}).update(poolings)
+        for key, entries in ("poolings", poolings), ("target_digests", target_digests):
+            if entries:
+                facts.setdefault(key, {}).update(entries)
+        if num_groups is not None:
+            facts.update(num_groups=num_groups, group_digest=group_digest)
+
+    def further_target(self, series: Key) -> str | None:
+        """The target of one of the series in `columns`, or None if that is the main one or it needs none."""
+        return None if series[4] in ("", self._main_target(series[0])) else series[4]
 
     def calibrations(self, split: str, layer: str) -> dict[str, dict[str, float]]:
         """By estimator, what it has learnt from a layer, such as {"dbscan": {"eps": 0.1}}."""
@@ -174,16 +201,25 @@ class History:
         return self.calibrations(split, layer)[estimator]["first_eps"] * factor_of(rung)
 
     def at_rung(
-        self, split: str, layer: str, estimator: str, quantity: str, rung: int, start: int = 0
+        self,
+        split: str,
+        layer: str,
+        estimator: str,
+        quantity: str,
+        rung: int,
+        start: int = 0,
+        target: str | None = None,
     ) -> dict[int, Value]:
         """A series at a rung of its ladder, by the number of each measurement from `start` on.
 
-        A measurement of a constant layer has no ladder, since its values are the same at every radius.
+        A measurement of a constant layer has no ladder, since its values are the same at every radius. `target` is the
+        main one by default.
         """
-        values = self._tables["history"].column(self._declare(split, layer, estimator, quantity), start)
+        key = self._declare(split, layer, estimator, quantity, target)
+        values, column = self._tables["history"].column(key, start), qualified(quantity, self.further_target(key))
         for measurement, ladder in self.ladders.of((split, layer, estimator), start):
-            if quantity in ladder.quantities:
-                values[measurement] = ladder.at(rung)[quantity]
+            if column in ladder.quantities:
+                values[measurement] = ladder.at(rung)[column]
         return values
 
     def at_radii(self, factors: float | Iterable[float]) -> "History":
@@ -217,9 +253,10 @@ class History:
         if name in calibrations:
             return
         calibrations[name] = {"eps": self.radius(*key, rung)}
-        for quantity in next(self.ladders.of(key))[1].quantities:
-            for measurement, value in self.at_rung(*key, quantity, rung).items():
-                rows[measurement][self._declare(split, layer, name, quantity)] = value
+        columns = dict.fromkeys(column for _, ladder in self.ladders.of(key) for column in ladder.quantities)
+        for quantity, target in map(unqualified, columns):
+            for measurement, value in self.at_rung(*key, quantity, rung, target=target).items():
+                rows[measurement][self._declare(split, layer, name, quantity, target)] = value
         for measurement, entries in rows.items():
             self._tables["history"].revise(measurement, entries)
         described = {one["name"]: one for one in self.settings.get("estimators", [])}
@@ -238,7 +275,7 @@ class History:
         values, radii = {}, {}
         for split, layers in readings.items():
             for layer, reading in layers.items():
-                values.update({self._declare(split, layer, *key): value for key, value in reading.values.items()})
+                values.update({self._declare(split, layer, *entry[:3]): entry[3] for entry in reading.entries()})
                 radii.update({(split, layer, count): Value(r) for count, r in reading.radii.items()})
                 if reading.width is not None:
                     known = self.meta["splits"][split]["layers"]
@@ -247,7 +284,7 @@ class History:
                         "random": reading.random or known.get(layer, {}).get("random", False),
                         "calibrations": self.calibrations(split, layer) | reading.calibrations,
                     }
-                for estimator, ladder in reading.ladders.items():
+                for estimator, ladder in reading.whole_ladders().items():
                     values.update(self._choose_radius((split, layer, estimator), ladder))
             # A layer that could not be measured at first still takes its place in the order of execution.
             known = self.meta["splits"][split]["layers"]
@@ -267,7 +304,7 @@ class History:
         calibrations[key[2]] = {"eps": first * factor_of(rung), "first_eps": first}
 
         def entries(one: Ladder) -> dict[Key, Value]:
-            return {self._declare(*key, quantity): value for quantity, value in one.at(rung).items()}
+            return {self._declare(*key, *unqualified(column)): value for column, value in one.at(rung).items()}
 
         for measurement, old in islice(self.ladders.of(key), 1, None) if rung != before else ():
             self._tables["history"].revise(measurement, entries(old))
@@ -340,8 +377,17 @@ class History:
             self._tables["history"].adopt(stored["history"], lambda key: self._declare(*key))
         return self
 
-    def _declare(self, split: str, layer: str, estimator: str, quantity: str) -> Key:
-        """Note a series' unit, and give its key."""
+    def _declare(self, split: str, layer: str, estimator: str, quantity: str, target: str | None = None) -> Key:
+        """Note a series' unit, and give its key. The target is the main one by default."""
         kind = declared(estimator, quantity)
         self.meta["units"][f"{estimator}/{quantity}"] = kind.unit
-        return split, layer, estimator, quantity, ONLY_TARGET if kind.needs_target else ""
+        return split, layer, estimator, quantity, (target or self._main_target(split)) if kind.needs_target else ""
+
+    def _main_target(self, split: str) -> str:
+        return self.meta["splits"].get(split, {}).get("targets", [[ONLY_TARGET]])[0][0]
+
+
+def _targets_in(facts: Mapping[str, Any]) -> dict[str, float]:
+    if "targets" in facts:
+        return dict(facts["targets"])
+    return {} if facts["label_entropy"] is None else {ONLY_TARGET: facts["label_entropy"]}

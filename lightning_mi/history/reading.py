@@ -1,10 +1,12 @@
 """What one measurement of one layer gives."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+
+from lightning_mi.quantities import qualified
 
 
 class Value(NamedTuple):
@@ -46,6 +48,10 @@ class Ladder(NamedTuple):
             zip(self.quantities, map(Value, self.values[row].tolist(), self.saturated[row].tolist()), strict=True)
         )
 
+    def under(self, target: str) -> "Ladder":
+        """With its quantities named as those of a further target."""
+        return self._replace(quantities=tuple(qualified(quantity, target) for quantity in self.quantities))
+
     def joined(self, other: "Ladder", quantities: Container[str]) -> "Ladder":
         """With some of another ladder's quantities, on the rungs of both."""
         rungs = range(min(self.lowest, other.lowest), max(one.lowest + len(one.values) for one in (self, other)))
@@ -67,6 +73,7 @@ class LayerReading:
         ladders: By estimator, its values at other radii. Those in `values` are then rung 0's.
         problems: Why values are missing.
         doubts: Why values are marked although their estimators saw no limit, and what to change.
+        further: By the name of each target but the main one, a reading with its own values and ladders.
     """
 
     values: dict[tuple[str, str], Value] = field(default_factory=dict)
@@ -77,6 +84,21 @@ class LayerReading:
     ladders: dict[str, Ladder] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    further: dict[str, "LayerReading"] = field(default_factory=dict)
+
+    def entries(self) -> Iterator[tuple[str, str, str | None, Value]]:
+        """Every value as (estimator, quantity, target, value). The target is None unless it is a further one."""
+        for target, reading in (None, self), *self.further.items():
+            yield from ((*key, target, value) for key, value in reading.values.items())
+
+    def whole_ladders(self) -> dict[str, Ladder]:
+        """By estimator, one ladder for all the targets, since they share its radius."""
+        ladders = dict(self.ladders)
+        for target, reading in self.further.items():
+            for name, ladder in reading.ladders.items():
+                ladder = ladder.under(target)
+                ladders[name] = ladders.get(name, ladder).joined(ladder, ladder.quantities)
+        return ladders
 
     def take(self, other: "LayerReading", keys: Iterable[tuple[str, str]]) -> None:
         """Take some values, at every radius, from another reading of the layer that began with these calibrations."""

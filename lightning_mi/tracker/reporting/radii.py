@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable
 from lightning_mi import files
 from lightning_mi.history import History
 from lightning_mi.history.ladders import LadderKey
+from lightning_mi.quantities import unqualified
 
 _RECORD = ".logged.json"
 # By the number of a measurement, the scalars to log at its step.
@@ -74,9 +75,10 @@ class RadiusCurves:
         return {quantity: f"{key}@eps={radius:.3g}" for quantity, key in plain.items()}
 
     def _extend(self, points: Points, where: LadderKey, rung: int, keys: dict[str, str]) -> None:
-        for quantity, key in keys.items():
+        for column, key in keys.items():
+            quantity, target = unqualified(column)
             its_rung, count = self._logged.get(key, (rung, 0))
             if its_rung == rung:
-                for measurement, value in self._history.at_rung(*where, quantity, rung, count).items():
+                for measurement, value in self._history.at_rung(*where, quantity, rung, count, target).items():
                     points.setdefault(measurement, {})[key] = value.value
                 self._logged[key] = rung, len(self._history)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from lightning_mi.estimators.rungs import default_rule
 from lightning_mi.history.ladders import LadderKey
 from lightning_mi.observation import Observation
+from lightning_mi.quantities import qualified
 from lightning_mi.recording import SplitReading
 from lightning_mi.snapshots import inherit_snapshots, save_snapshot
 from lightning_mi.tracker.host import Host
@@ -52,11 +53,12 @@ class Reporter:
         state.folder = state.history.folder = host.folder
         self._shown: dict[str, float] = {}
         if count := len(state.history):
-            latest = {
-                (split, layer, name, quantity): state.history.at_rung(split, layer, name, quantity, 0, count - 1)
-                for split, layer, name, quantity, _ in state.history.columns(count)[0]
-            }
-            self._show(self._for_monitors({key: found[count - 1].value for key, found in latest.items() if found}))
+            latest = {}
+            for series in state.history.columns(count)[0]:
+                (split, layer, name, quantity, _), target = series, state.history.further_target(series)
+                if found := state.history.at_rung(split, layer, name, quantity, 0, count - 1, target):
+                    latest[split, layer, name, qualified(quantity, target)] = found[count - 1].value
+            self._show(self._for_monitors(latest))
             self._save()
 
     def publish(self, readings: Mapping[str, SplitReading], step: int, *, keep_missing: bool) -> None:
@@ -68,8 +70,8 @@ class Reporter:
         values, final = {}, {}
         for split, reading in readings.items():
             for layer, found in reading.layers.items():
-                for (estimator, quantity), value in found.values.items():
-                    values[key := (split, layer, estimator, quantity)] = value.value
+                for estimator, quantity, target, value in found.entries():
+                    values[key := (split, layer, estimator, qualified(quantity, target))] = value.value
                     if not self._is_open((reading.name, layer, estimator)):
                         final[self._key(*key)] = value.value
         self._show((self._shown if keep_missing else dict.fromkeys(self._shown, math.nan)) | self._for_monitors(values))
@@ -123,9 +125,9 @@ class Reporter:
 
     def _open_series(self) -> list[tuple[LadderKey, list[str]]]:
         series: dict[LadderKey, list[str]] = {}
-        for split, layer, estimator, quantity, _ in self._state.history.columns(len(self._state.history))[0]:
-            if self._is_open(where := (split, layer, estimator)):
-                series.setdefault(where, []).append(quantity)
+        for key in self._state.history.columns(len(self._state.history))[0]:
+            if self._is_open(where := key[:3]):
+                series.setdefault(where, []).append(qualified(key[3], self._state.history.further_target(key)))
         return list(series.items())
 
     def _log_past(self, points: Points) -> None:
