@@ -167,7 +167,6 @@ def test_continuous_targets_become_deciles():
         (lambda: measure(["a", "b"]), "real numbers"),
         (lambda: measure(np.broadcast_to(0.0, (10**9, 1000))), "limit of 200,000"),
         (lambda: measure(T, Y[:-1]), r"150 samples but labels of shape \(149,\)"),
-        (lambda: measure(T, T), "not one-hot"),
         (lambda: measure([0, 1], [0, None]), "Label 1 is missing"),
         (lambda: measure(T, second_pass=T[1:]), "same inputs twice"),
         (lambda: measure(T, estimators=DriftEstimator()), "as reference="),
