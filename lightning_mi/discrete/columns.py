@@ -79,7 +79,7 @@ def entropy_costs(count: int) -> tuple[np.ndarray, np.ndarray]:
     return costs, costs
 
 
-@compiled()
+@compiled(allocates=True)
 def _count_by_rows(table: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> bool:
     for row in range(len(table)):
         cells, totals = table[row], ones[labels[row]]
@@ -93,7 +93,7 @@ def _count_by_rows(table: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> b
     return True
 
 
-@compiled()
+@compiled(allocates=True)
 def _count_by_columns(columns: np.ndarray, labels: np.ndarray, ones: np.ndarray) -> bool:
     """Eight columns share a word, a byte each, so that one scattered addition counts all eight."""
     width, count = columns.shape
@@ -125,7 +125,7 @@ def _count_by_columns(columns: np.ndarray, labels: np.ndarray, ones: np.ndarray)
     return True
 
 
-@compiled()
+@compiled(allocates=True)
 def _split_scores(
     codes: np.ndarray,
     symbols: int,

@@ -4,6 +4,7 @@ A *code* is an array of n integers that numbers the distinct symbols 0, 1, 2, â€
 Nothing here checks its input. All results are in bits.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -74,9 +75,13 @@ def chance_information(first: np.ndarray, second: np.ndarray) -> float:
     >>> round(chance_information(np.arange(4), np.array([0, 0, 1, 1])), 6)
     1.0
     """
-    log_factorials = gammaln(np.arange(1, len(first) + 2))
-    sizes = [np.bincount(np.bincount(codes)) for codes in (first, second)]
-    return max(expected_information(sizes[0], sizes[1], log_factorials), 0.0)
+    classes, cells = shuffling(second), np.bincount(np.bincount(first))
+    return max(sum(cells[size] * cell_chance(size, *classes) for size in np.flatnonzero(cells)), 0.0)
+
+
+def shuffling(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct sizes of a code's classes, how many classes have each, and log k! for k from 0 to n."""
+    return *np.unique(np.bincount(codes), return_counts=True), gammaln(np.arange(1, len(codes) + 2))
 
 
 def _words(block: np.ndarray) -> np.ndarray:
@@ -86,15 +91,16 @@ def _words(block: np.ndarray) -> np.ndarray:
     return block.astype(np.int64, order="C").view(np.uint64)
 
 
-@compiled()
 def _first_equal(groups: np.ndarray, words: np.ndarray) -> np.ndarray:
     """For each row, the first one with the same group and words. A hash only says where to look."""
-    count, width = words.shape
-    size = 4
-    while size < 4 * count:
-        size *= 2
-    slots = np.full(size, -1, np.int32)
-    leaders = np.empty(count, np.int64)
+    leaders = np.empty(len(words), np.int64)
+    _look_up(groups, words, np.full(1 << (4 * len(words) - 1).bit_length(), -1, np.int32), leaders)
+    return leaders
+
+
+@compiled()
+def _look_up(groups: np.ndarray, words: np.ndarray, slots: np.ndarray, leaders: np.ndarray) -> None:
+    (count, width), size = words.shape, len(slots)
     for row in range(count):
         mixed = np.uint64(groups[row])
         for column in range(width):
@@ -113,20 +119,17 @@ def _first_equal(groups: np.ndarray, words: np.ndarray) -> np.ndarray:
         if slots[slot] < 0:
             slots[slot] = row
         leaders[row] = slots[slot]
-    return leaders
 
 
 @compiled()
-def expected_information(cells: np.ndarray, classes: np.ndarray, log_factorials: np.ndarray) -> float:
-    """`cells[a]` and `classes[b]` say how many cells have a members and how many classes have b."""
-    n, log = len(log_factorials) - 1, log_factorials
-    class_sizes = np.nonzero(classes)[0]
-    total = 0.0
-    for a in np.nonzero(cells)[0]:
-        for b in class_sizes:
-            common = log[a] + log[b] + log[n - a] + log[n - b] - log[n]
-            for k in range(max(1, int(a + b - n)), min(int(a), int(b)) + 1):
-                log_chance = common - log[k] - log[a - k] - log[b - k] - log[n - a - b + k]
-                if log_chance > -50:
-                    total += cells[a] * classes[b] * np.exp(log_chance) * k * np.log2(n * k / (a * b))
+def cell_chance(a: int, class_sizes: np.ndarray, repeats: np.ndarray, log: np.ndarray) -> float:
+    """What a cell of a rows adds to `chance_information`, given the `shuffling` of the other code."""
+    n, total = len(log) - 1, 0.0
+    for j in range(len(class_sizes)):
+        b = class_sizes[j]
+        common = log[a] + log[b] + log[n - a] + log[n - b] - log[n]
+        for k in range(max(1, a + b - n), min(a, b) + 1):
+            log_chance = common - log[k] - log[a - k] - log[b - k] - log[n - a - b + k]
+            if log_chance > -50:
+                total += repeats[j] * math.exp(log_chance) * k * math.log2(n * k / (a * b))
     return total / n

@@ -1,10 +1,12 @@
 """The DBSCAN proxies at many radii, each for one scan of the dendrogram."""
 
+import math
+
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import entr
 
 from lightning_mi.compiling import compiled
-from lightning_mi.discrete.counting import expected_information
+from lightning_mi.discrete.counting import cell_chance, shuffling
 from lightning_mi.estimators.cells import is_saturated
 from lightning_mi.estimators.layer import Layer
 
@@ -16,14 +18,17 @@ def cut_quantities(layer: Layer, radii: np.ndarray, *, labels: bool = True) -> l
     geometry, y = layer.geometry, layer.y if labels else None
     dendrogram = geometry.dendrogram
     places = dendrogram.places[geometry.inverse]
-    table, largest = _scan(
-        radii,
-        dendrogram.gaps,
-        dendrogram.spans,
-        np.cumsum(np.bincount(places)),
-        np.zeros(len(layer), np.int64) if y is None else y[np.argsort(places)].astype(np.int64),
-        gammaln(np.arange(1, len(layer) + 2)),
-    )
+    stops, count = np.cumsum(np.bincount(places)), len(layer)
+    in_line = np.zeros(count, np.int64) if y is None else y[np.argsort(places)].astype(np.int64)
+    bits, in_class = entr(np.arange(count + 1) / count) / math.log(2), np.bincount(in_line)
+    sums, largest = np.zeros((len(radii), 6)), np.zeros(len(radii), np.int64)
+    room = np.full(count + 1, -1.0), np.zeros_like(in_class)
+    _scan(radii, dendrogram.gaps, dendrogram.spans, stops, in_line, bits, *shuffling(in_line), *room, sums, largest)
+    clusters, total, weighted, i_xt, joint, chance = sums.T
+    label_entropy = bits[in_class].sum()
+    i_ty = np.minimum(i_xt + label_entropy - joint, np.minimum(i_xt, label_entropy))
+    table = np.stack([np.log2(clusters), np.log2(total) - weighted / total, i_xt, i_ty, chance], axis=1)
+    table = np.where(clusters[:, None] > 1, np.maximum(table, 0), 0)
     names, varies = _QUANTITIES[: 3 if y is None else 5], len(geometry.points) > 1
     return [
         dict(zip(names, row, strict=False)) | {"saturated": float(is_saturated(row[2], most, layer, varies))}
@@ -33,43 +38,46 @@ def cut_quantities(layer: Layer, radii: np.ndarray, *, labels: bool = True) -> l
 
 @compiled()
 def _scan(
-    radii: np.ndarray, gaps: np.ndarray, spans: np.ndarray, stops: np.ndarray, y: np.ndarray, log_factorials: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The quantities and the largest cluster at each radius. `y` is in line, and a point's rows end at its `stops`."""
-    n, in_class = len(y), np.bincount(y)
-    shares = np.maximum(np.arange(n + 1), 1) / n
-    bits = -shares * np.log2(shares)
-    label_entropy, classes = bits[in_class].sum(), np.bincount(in_class)
-    chances, seen = np.full(n + 1, np.nan), np.zeros(len(in_class), np.int64)
-    table, largest = np.zeros((len(radii), 5)), np.zeros(len(radii), np.int64)
-    for rung, radius in enumerate(radii):
-        count = first = 0
-        # Diameters are in units of the radius, so that a lone point's is 1.
-        diameter = total = weighted = i_xt = joint = chance = 0.0
+    radii: np.ndarray,
+    gaps: np.ndarray,
+    spans: np.ndarray,
+    stops: np.ndarray,
+    y: np.ndarray,
+    bits: np.ndarray,
+    class_sizes: np.ndarray,
+    repeats: np.ndarray,
+    log_factorials: np.ndarray,
+    chances: np.ndarray,
+    seen: np.ndarray,
+    sums: np.ndarray,
+    largest: np.ndarray,
+) -> None:
+    """At each radius, the largest cluster and the sums over all of 1, d, d log d, H(T), H(T, Y) and the chance level.
+
+    `y` is in line, and a point's rows end at its `stops`. `bits[k]` is what a cell of k rows adds to an entropy.
+    Diameters d are in units of the radius, so that a lone point's is 1.
+    """
+    for rung in range(len(radii)):
+        first, diameter = 0, 0.0
         for place in range(1, len(gaps) + 1):
-            if place < len(gaps) and gaps[place] <= radius:
-                diameter = max(diameter, spans[place] / radius)
+            if place < len(gaps) and gaps[place] <= radii[rung]:
+                diameter = max(diameter, spans[place])
                 continue
-            stop = stops[place - 1]
+            stop, joint = stops[place - 1], 0.0
             size = stop - first
-            if np.isnan(chances[size]):
-                one_cell = np.zeros(size + 1, np.int64)
-                one_cell[size] = 1
-                chances[size] = expected_information(one_cell, classes, log_factorials)
+            if chances[size] == -1:
+                chances[size] = cell_chance(size, class_sizes, repeats, log_factorials)
             for row in range(first, stop):
                 seen[y[row]] += 1
             for row in range(first, stop):
-                joint += bits[seen[y[row]]] if seen[y[row]] else 0.0
+                joint += bits[seen[y[row]]]
                 seen[y[row]] = 0
-            total += diameter or 1.0
-            weighted += diameter * np.log2(diameter) if diameter else 0.0
-            i_xt += bits[size]
-            chance += chances[size]
+            d = diameter / radii[rung] if diameter else 1.0
+            sums[rung, 0] += 1
+            sums[rung, 1] += d
+            sums[rung, 2] += d * math.log2(d) if diameter else 0.0
+            sums[rung, 3] += bits[size]
+            sums[rung, 4] += joint
+            sums[rung, 5] += chances[size]
             largest[rung] = max(largest[rung], size)
-            count, first, diameter = count + 1, stop, 0.0
-        table[rung, 0] = np.log2(count)
-        table[rung, 1] = max(np.log2(total) - weighted / total, 0.0) if count > 1 else 0.0
-        table[rung, 2] = i_xt
-        table[rung, 3] = max(min(i_xt + label_entropy - joint, i_xt, label_entropy), 0.0)
-        table[rung, 4] = max(chance, 0.0) if count > 1 else 0.0
-    return table, largest
+            first, diameter = stop, 0.0

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from lightning_mi.compiling import compiled
+from lightning_mi.compiling import compiled, inner
 from lightning_mi.resources import process_wide
 
 # Up to this many units, vectorised differences beat a matrix product on a CPU.
@@ -44,7 +44,7 @@ def _blas() -> ThreadpoolController:
 
 
 # Said outright, since Numba would otherwise inherit a caller's licence to reorder the sum.
-@compiled(fastmath=False)
+@inner(fastmath=False)
 def exact_square(points: np.ndarray, first: int, second: int) -> float:
     """The squared distance that decides: float64, summed in unit order, bit for bit as SciPy's `pdist`."""
     total = 0.0
@@ -54,23 +54,44 @@ def exact_square(points: np.ndarray, first: int, second: int) -> float:
     return total
 
 
-@compiled()
 def exact_squares(points: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """`exact_square` of many pairs."""
     squares = np.empty(len(firsts))
-    for pair in range(len(firsts)):
-        squares[pair] = exact_square(points, firsts[pair], seconds[pair])
+    _exact_squares(points, _indices(firsts), _indices(seconds), squares)
     return squares
 
 
+def close_squares(points: np.ndarray, firsts: np.ndarray, others: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """The squared distances from `points[firsts]` to `others[seconds]`, summed in any order.
+
+    That is several times faster than `exact_square`, and within (d + 2) · 2⁻⁵² of it.
+    """
+    squares = np.empty(len(firsts))
+    _close_squares(points, _indices(firsts), others, _indices(seconds), squares)
+    return squares
+
+
+def _indices(indices: np.ndarray) -> np.ndarray:
+    """Each other type or layout would be compiled anew."""
+    return np.ascontiguousarray(indices, np.int64)
+
+
+@compiled()
+def _exact_squares(points: np.ndarray, firsts: np.ndarray, seconds: np.ndarray, squares: np.ndarray) -> None:
+    for pair in range(len(firsts)):
+        squares[pair] = exact_square(points, firsts[pair], seconds[pair])
+
+
 @compiled(fastmath={"reassoc", "contract"})
-def close_square(points: np.ndarray, first: int, second: int) -> float:
-    """`exact_square` summed in any order, which is several times faster and within (d + 2) · 2⁻⁵² of it."""
-    total = 0.0
-    for unit in range(points.shape[1]):
-        gap = np.float64(points[first, unit]) - np.float64(points[second, unit])
-        total += gap * gap
-    return total
+def _close_squares(
+    points: np.ndarray, firsts: np.ndarray, others: np.ndarray, seconds: np.ndarray, squares: np.ndarray
+) -> None:
+    for pair in range(len(firsts)):
+        first, second, total = firsts[pair], seconds[pair], 0.0
+        for unit in range(points.shape[1]):
+            gap = np.float64(points[first, unit]) - np.float64(others[second, unit])
+            total += gap * gap
+        squares[pair] = total
 
 
 def as_columns(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
@@ -88,18 +109,17 @@ def as_columns(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     return columns
 
 
-@compiled(inline="always")
-def squares_from(columns: np.ndarray, point: int, start: int, out: np.ndarray) -> None:
-    """Fill `out` with the squared distances from one point to the points from `start` on.
-
-    The loop is vectorised across points, so each sum keeps unit order and float64 equals `exact_square`.
-    """
-    stop, zero = start + len(out), out.dtype.type(0)
+@inner(fastmath={"contract"})
+def squares_from(columns: np.ndarray, point: int, start: int, count: int, out: np.ndarray) -> None:
+    """Put in `out` the squared distances from one point to `count` points from `start` on, in the columns' type."""
+    # An index that cannot be negative needs no test for that, which would keep the loop from being vectorised.
+    first = np.uint32(start)
+    for j in range(count):
+        out[j] = 0
     for unit in range(0, len(columns), 4):
-        a, b = columns[unit][start:stop], columns[unit + 1][start:stop]
-        c, d = columns[unit + 2][start:stop], columns[unit + 3][start:stop]
         p, q = columns[unit, point], columns[unit + 1, point]
         r, s = columns[unit + 2, point], columns[unit + 3, point]
-        for j in range(len(out)):
-            w, x, y, z = a[j] - p, b[j] - q, c[j] - r, d[j] - s
-            out[j] = (out[j] if unit else zero) + w * w + x * x + y * y + z * z
+        for j in range(count):
+            w, x = columns[unit, first + j] - p, columns[unit + 1, first + j] - q
+            y, z = columns[unit + 2, first + j] - r, columns[unit + 3, first + j] - s
+            out[j] = out[j] + w * w + x * x + y * y + z * z

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lightning_mi.compiling import compiled
-from lightning_mi.geometry.arithmetic import exact_square, exact_squares
+from lightning_mi.geometry.arithmetic import exact_squares
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.neighbours import Neighbours, complete, shortlist
 from lightning_mi.geometry.tree import Tree, join
@@ -18,10 +17,11 @@ def boruvka(distances: Distances, lists: Neighbours) -> Tree:
     points, count = distances.points, len(distances.points)
     roots = np.arange(count)
     # Each point's nearest one in another component, or −1 and a lower bound on its squared distance.
-    targets, squares = np.full(count, -1), np.zeros(count)
+    # At first it is the point itself, which is replaced at once.
+    targets, squares = np.arange(count), np.zeros(count)
     ends, lengths = [np.empty((0, 2), np.int64)], [np.empty(0)]
     while roots.any():
-        _advance(points, lists.indices, lists.proven, lists.horizon, roots, targets, squares)
+        _advance(points, lists, roots, targets, squares)
         best = np.full(count, np.inf)
         np.minimum.at(best, roots[targets >= 0], squares[targets >= 0])
         # The largest component need not search: the others will find it.
@@ -36,28 +36,22 @@ def boruvka(distances: Distances, lists: Neighbours) -> Tree:
         edges = np.stack([sources, targets[sources]], axis=1)
         # Equal lengths can close a cycle. Taking short edges first drops one of its longest.
         edges = edges[np.argsort(squares[sources])]
-        edges = edges[join(roots, edges)]
+        edges = edges[join(roots, edges)[:, 0] > 0]
         ends.append(edges)
         lengths.append(squares[edges[:, 0]])
     return Tree.from_squares(np.concatenate(ends), np.concatenate(lengths))
 
 
-@compiled()
 def _advance(
-    points: np.ndarray,
-    indices: np.ndarray,
-    proven: np.ndarray,
-    horizon: np.ndarray,
-    roots: np.ndarray,
-    targets: np.ndarray,
-    squares: np.ndarray,
+    points: np.ndarray, lists: Neighbours, roots: np.ndarray, targets: np.ndarray, squares: np.ndarray
 ) -> None:
     """Replace each target that has joined its point's component by the next in the list, if there is one."""
-    for point in range(len(roots)):
-        if targets[point] >= 0 and roots[targets[point]] != roots[point]:
-            continue
-        targets[point], squares[point] = -1, max(squares[point], horizon[point])
-        for other in indices[point, : proven[point]]:
-            if roots[other] != roots[point]:
-                targets[point], squares[point] = other, exact_square(points, point, other)
-                break
+    # A list that is used up stays so.
+    stale = np.flatnonzero((targets >= 0) & (roots[targets] == roots))
+    outside = roots[lists.indices[stale]] != roots[stale, None]
+    places = outside.argmax(1)
+    found = outside.any(1) & (places < lists.proven[stale])
+    targets[stale], squares[stale] = -1, np.maximum(squares[stale], lists.horizon[stale])
+    stale = stale[found]
+    targets[stale] = lists.indices[stale, places[found]]
+    squares[stale] = exact_squares(points, stale, targets[stale])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_mi.compiling import compiled
-from lightning_mi.geometry.arithmetic import close_square
+from lightning_mi.geometry.arithmetic import close_squares
 from lightning_mi.geometry.distances import Distances
 from lightning_mi.geometry.tree import Tree
 
@@ -39,10 +39,11 @@ class Dendrogram:
         line, edges, sizes = _line_up(tree.ends, count)
         places = np.argsort(line)
         rough, pairs, squares = np.zeros(count), np.zeros((count, 2), np.int64), np.zeros(count)
-        errors = distances.slack, distances.relative, distances.factor
+        points, errors = distances.points, (distances.slack, distances.relative, distances.factor)
         for rows, strip in distances.rows(np.arange(count)):
-            _scan(strip.cpu().numpy(), rows, line, places, sizes, distances.points, errors, rough, pairs, squares)
-        _settle(distances.points, pairs, squares)
+            found = rough, pairs, squares
+            _scan(strip.cpu().numpy(), rows, line.astype(np.uint32), places, sizes, points, *errors, *found)
+        squares = np.maximum(squares, close_squares(points, pairs[:, 0], points, pairs[:, 1]))
         return cls(places, np.append(tree.lengths, np.inf)[edges], np.sqrt(squares))
 
     def cut(self, radius: float) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +53,6 @@ class Dendrogram:
         return (np.cumsum(apart) - 1)[self.places], diameters
 
 
-@compiled()
 def _line_up(ends: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The line, and at each place the edge that joins it to the one before and the size of the cluster it begins.
 
@@ -60,8 +60,23 @@ def _line_up(ends: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.n
     """
     heads, tails, following = np.arange(count), np.arange(count), np.full(count, -1)
     edges, sizes = np.full(count, count - 1), np.ones(count, np.int64)
-    # A cluster is named for its last point, which stays the larger one's when two are joined.
-    for edge in range(count - 1):
+    line = np.empty(count, np.int64)
+    _link(ends, heads, tails, following, edges, sizes, line)
+    return line, edges[line], sizes[line]
+
+
+@compiled()
+def _link(
+    ends: np.ndarray,
+    heads: np.ndarray,
+    tails: np.ndarray,
+    following: np.ndarray,
+    edges: np.ndarray,
+    sizes: np.ndarray,
+    line: np.ndarray,
+) -> None:
+    """A cluster is a linked list, named for its last point, which stays the larger one's when two are joined."""
+    for edge in range(len(ends)):
         small, large = tails[ends[edge, 0]], tails[ends[edge, 1]]
         if sizes[heads[small]] > sizes[heads[large]]:
             small, large = large, small
@@ -71,14 +86,12 @@ def _line_up(ends: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.n
         following[small], edges[heads[large]] = heads[large], edge
         sizes[heads[small]] += sizes[heads[large]]
         heads[large] = heads[small]
-    line = np.empty(count, np.int64)
-    line[0] = heads[tails[0]]
-    for place in range(1, count):
-        line[place] = following[line[place - 1]]
-    return line, edges[line], sizes[line]
+    point = heads[tails[0]]
+    for place in range(len(line)):
+        line[place], point = point, following[point]
 
 
-@compiled()
+@compiled(fastmath={"reassoc", "contract"})
 def _scan(
     strip: np.ndarray,
     rows: np.ndarray,
@@ -86,45 +99,34 @@ def _scan(
     places: np.ndarray,
     sizes: np.ndarray,
     points: np.ndarray,
-    errors: tuple[np.ndarray, float, float],
+    slack: np.ndarray,
+    relative: float,
+    factor: float,
     rough: np.ndarray,
     pairs: np.ndarray,
     squares: np.ndarray,
 ) -> None:
     """Note the farthest pair so far at each place: in `rough` and `pairs`, or exactly in `squares` if it is blurred."""
-    slack, relative, factor = errors
-    columns = line.astype(np.uint32)
-    for number, point in enumerate(rows):
-        row, start = strip[number], places[point] + 1
+    for i in range(len(rows)):
+        point = rows[i]
+        start = places[point] + 1
         while start < len(line):
-            others = columns[start : start + sizes[start]]
-            most = _largest(row, others)
-            if slack[point] > _SHARP * most:
-                for other in others:
-                    if row[other] * (1 + relative) + slack[point] > squares[start] * factor:
-                        squares[start] = max(squares[start], close_square(points, point, np.int64(other)))
-            elif most > rough[start]:
-                rough[start], pairs[start, 0] = most, point
-                for other in others:
-                    if row[other] == most:
-                        pairs[start, 1] = other
-                        break
-            start += sizes[start]
-
-
-@compiled(inline="always")
-def _largest(row: np.ndarray, columns: np.ndarray) -> float:
-    """Four running maxima, since one would make each comparison wait for the last."""
-    a = b = c = d = row[columns[-1]]
-    for k in range(0, len(columns) - 3, 4):
-        a, b = max(a, row[columns[k]]), max(b, row[columns[k + 1]])
-        c, d = max(c, row[columns[k + 2]]), max(d, row[columns[k + 3]])
-    for column in columns[len(columns) // 4 * 4 :]:
-        a = max(a, row[column])
-    return max(a, b, c, d)
-
-
-@compiled()
-def _settle(points: np.ndarray, pairs: np.ndarray, squares: np.ndarray) -> None:
-    for place in range(len(pairs)):
-        squares[place] = max(squares[place], close_square(points, pairs[place, 0], pairs[place, 1]))
+            stop, blur = start + sizes[start], slack[point]
+            most = rough[start]
+            short = (max(most, squares[start] * factor) - blur) / (1 + relative)
+            for step in range(sizes[start]):
+                other = line[np.uint32(start) + step]
+                # This is seldom true, so the branch is cheaper than a running maximum.
+                if strip[i, other] <= short:
+                    continue
+                value = strip[i, other]
+                if blur <= _SHARP * value:
+                    if value > most:
+                        most, pairs[start, 0], pairs[start, 1] = value, point, other
+                elif value * (1 + relative) + blur > squares[start] * factor:
+                    total = 0.0
+                    for unit in range(points.shape[1]):
+                        gap = np.float64(points[point, unit]) - np.float64(points[other, unit])
+                        total += gap * gap
+                    squares[start] = max(squares[start], total)
+            rough[start], start = most, stop

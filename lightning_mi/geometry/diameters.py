@@ -1,11 +1,15 @@
 """Each cluster's largest distance. Only points far from its centre can be its ends."""
 
+import math
+
 import numpy as np
 import torch
+from scipy import sparse
 
 from lightning_mi.compiling import compiled
-from lightning_mi.geometry.arithmetic import NARROW, as_columns, exact_square, exact_squares, squares_from
+from lightning_mi.geometry.arithmetic import NARROW, as_columns, close_squares, exact_squares, squares_from
 from lightning_mi.geometry.distances import STRIP_CELLS
+from lightning_mi.geometry.products import cached_spans
 
 _SAFETY = 1 + 1e-9
 _STRIP_ROWS = 128
@@ -15,14 +19,14 @@ def diameters(points: np.ndarray, clusters: np.ndarray, device: torch.device | N
     """The diameter of each cluster of (n, d) points; 0 for a lone point."""
     members, bounds, radii, squares = _outskirts(points, clusters)
     if device is None and points.shape[1] <= NARROW:
-        _search(as_columns(points[members]), bounds, radii, squares)
+        fresh = np.empty(len(members))
+        _search(as_columns(points[members]), bounds, radii, squares, fresh, fresh.view(np.int64))
     elif len(members):
         partners = _farthest(points, members, bounds, squares, device or torch.device("cpu"))
         np.maximum.at(squares, clusters[members], exact_squares(points, members, partners))
     return np.sqrt(squares)
 
 
-@compiled(fastmath={"reassoc", "contract"})
 def _outskirts(points: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ...]:
     """The points that could beat a first guess at their cluster's diameter.
 
@@ -30,63 +34,51 @@ def _outskirts(points: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ..
     distances from the centre, and the guesses squared.
     """
     sizes = np.bincount(clusters)
-    stops = np.cumsum(sizes)
-    order, free = np.empty(len(clusters), np.int64), stops - sizes
-    for point in range(len(clusters)):
-        order[free[clusters[point]]] = point
-        free[clusters[point]] += 1
+    squares, several = np.zeros(len(sizes)), sizes > 1
+    inside = np.flatnonzero(several[clusters])
+    inside = inside[np.argsort(clusters[inside] * len(points) + inside)]
+    counts = sizes[several]
+    which, starts = np.repeat(np.arange(len(counts)), counts), np.append(0, np.cumsum(counts))
 
-    members, radii = np.empty(len(clusters), np.int64), np.empty(len(clusters))
-    bounds, squares = np.zeros(len(sizes) + 1, np.int64), np.zeros(len(sizes))
-    for cluster in range(len(sizes)):
-        kept = bounds[cluster]
-        if sizes[cluster] > 1:
-            inside = order[stops[cluster] - sizes[cluster] : stops[cluster]]
-            centre = np.zeros(points.shape[1])
-            for point in inside:
-                for unit in range(len(centre)):
-                    centre[unit] += points[point, unit]
-            reach = _lengths(points, inside, centre / len(inside))
-            end = inside[reach.argmax()]
-            other_end = inside[_lengths(points, inside, points[end].astype(np.float64)).argmax()]
-            squares[cluster] = exact_square(points, end, other_end)
-            if len(inside) > 2:
-                far = np.nonzero((reach + reach.max()) * _SAFETY > np.sqrt(squares[cluster]))[0]
-                for place in far[np.argsort(-reach[far])]:
-                    members[kept], radii[kept] = inside[place], reach[place]
-                    kept += 1
-        bounds[cluster + 1] = kept
-    return members[: bounds[-1]], bounds, radii[: bounds[-1]], squares
+    def farthest(lengths: np.ndarray) -> np.ndarray:
+        longest = np.flatnonzero(lengths == np.maximum.reduceat(lengths, starts[:-1])[which])
+        return longest[np.searchsorted(longest, starts[:-1])]
 
-
-@compiled(fastmath={"reassoc", "contract"})
-def _lengths(points: np.ndarray, rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    lengths = np.empty(len(rows))
-    for place in range(len(rows)):
-        row, total = points[rows[place]], 0.0
-        for unit in range(len(origin)):
-            gap = row[unit] - origin[unit]
-            total += gap * gap
-        lengths[place] = np.sqrt(total)
-    return lengths
+    # Any centre gives true bounds, so its rounding does no harm.
+    means = sparse.csr_array(((1 / counts).astype(points.dtype)[which], inside, starts), (len(counts), len(points)))
+    reach = np.sqrt(close_squares(points, inside, means @ points, which))
+    ends = farthest(reach)
+    other_ends = farthest(close_squares(points, inside, points, inside[ends][which]))
+    squares[several] = exact_squares(points, inside[ends], inside[other_ends])
+    far = ((reach + reach[ends][which]) * _SAFETY > np.sqrt(squares[several])[which]) & (counts > 2)[which]
+    far = np.flatnonzero(far)[np.lexsort([-reach[far], which[far]])]
+    bounds = np.append(0, np.cumsum(np.bincount(clusters[inside[far]], minlength=len(sizes))))
+    return inside[far], bounds, reach[far], squares
 
 
 @compiled()
-def _search(columns: np.ndarray, bounds: np.ndarray, radii: np.ndarray, squares: np.ndarray) -> None:
+def _search(
+    columns: np.ndarray,
+    bounds: np.ndarray,
+    radii: np.ndarray,
+    squares: np.ndarray,
+    fresh: np.ndarray,
+    fresh_bits: np.ndarray,
+) -> None:
     """Raise `squares` to the truth, trying only pairs whose radii add up to more than the best so far."""
-    fresh = np.empty(len(radii))
-    fresh_bits, square_bits = fresh.view(np.int64), squares.view(np.int64)
     for cluster in range(len(squares)):
         point, stop = bounds[cluster], bounds[cluster + 1]
         while point + 1 < stop:
-            needed = np.sqrt(squares[cluster]) / _SAFETY - radii[point]
+            needed = math.sqrt(squares[cluster]) / _SAFETY - radii[point]
             while stop > point + 1 and radii[stop - 1] < needed:
                 stop -= 1
-            squares_from(columns, point, point + 1, fresh[: stop - point - 1])
-            most = square_bits[cluster]
+            squares_from(columns, point, point + 1, stop - point - 1, fresh)
+            # Non-negative floats order as their bits do, and a maximum of integers is vectorised.
+            most = 0
             for j in range(stop - point - 1):
                 most = max(most, fresh_bits[j])
-            square_bits[cluster] = most
+            fresh_bits[0] = most
+            squares[cluster] = max(squares[cluster], fresh[0])
             point += 1
 
 
@@ -100,7 +92,9 @@ def _farthest(
     """
     clusters = np.repeat(np.arange(len(squares)), np.diff(bounds))
     local = np.empty((len(members), points.shape[1]), np.float32 if device.type == "cpu" else np.float64)
-    _localise(points, members, members[bounds[clusters]], np.sqrt(squares[clusters]), local)
+    origins, sizes = members[bounds[clusters]], np.sqrt(squares[clusters])[:, None]
+    for rows in cached_spans(*local.shape):
+        local[rows] = np.subtract(points[members[rows]], points[origins[rows]], dtype=np.float64) * (1 / sizes[rows])
     moved, groups = torch.from_numpy(local).to(device), torch.from_numpy(clusters).to(device)
     norms = torch.linalg.vector_norm(moved, dim=1).square()
     height = _STRIP_ROWS if device.type == "cpu" else max(STRIP_CELLS // len(members), 1)
@@ -111,11 +105,3 @@ def _farthest(
         scores = torch.addmm(norms[band], moved[rows], moved[band].T, alpha=-2)
         partners.append(start + scores.masked_fill_(groups[rows, None] != groups[band], -torch.inf).argmax(1))
     return members[torch.cat(partners).cpu().numpy()]
-
-
-@compiled()
-def _localise(points: np.ndarray, members: np.ndarray, origins: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-    for place in range(len(members)):
-        row, origin, shrink = points[members[place]], points[origins[place]], 1 / sizes[place]
-        for unit in range(len(row)):
-            out[place, unit] = (np.float64(row[unit]) - np.float64(origin[unit])) * shrink

@@ -1,18 +1,21 @@
 """Approximate squared distances between all points, a strip at a time, with a bound on their error."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 
 from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import NARROW, as_columns, squares_from
+from lightning_mi.geometry.products import cached_spans
 
 CACHE_BYTES = 1 << 27
 STRIP_CELLS = 1 << 24
 _STRIP_ROWS = 256
-_TILE = 64
+_TILE = 512
 _CHUNK = 1024
 _SMALL = 512
 
@@ -26,7 +29,7 @@ class Distances:
     Args:
         points: (n, d), float32 or float64.
         device: Where to compute with torch alone; None for the host, with compiled loops.
-        level: 0 is float32 where that is safe, 1 is float64, and 2 is float64 differences.
+        level: 0 is float32 where that is safe, 1 is float64, and 2 is exact.
     """
 
     def __init__(self, points: np.ndarray, device: torch.device | None, level: int = 0) -> None:
@@ -71,8 +74,14 @@ class Distances:
         enough = self.level == 2 or noise <= 1e-4 * length**2 * self.factor
         return self if enough else self.finer.resolving(length)
 
-    def upper(self) -> Iterator[tuple[int, torch.Tensor]]:
-        """(start, matrix[start:stop, start:]) down the whole matrix. The strips are not to be changed."""
+    def upper(self, *, at_once: bool = False) -> Iterator[tuple[int, torch.Tensor]]:
+        """(start, matrix[start:stop, start:]) down the whole matrix. The strips are not to be changed.
+
+        `at_once` is for loops that make no copies: a kept matrix then comes whole, so every strip is contiguous.
+        """
+        if at_once and self._matrix is not None:
+            yield 0, self._matrix
+            return
         for start, stop in self._spans(len(self.points)):
             if self._matrix is None:
                 yield start, self._block(np.arange(start, stop), start)
@@ -102,7 +111,8 @@ class Distances:
     def centred(self) -> torch.Tensor:
         """The points about their centre, stretched so that their squared norms are `norms`."""
         centred = np.empty(self.points.shape, self.dtype)
-        _centre(self.points, self._centre, self._stretch, centred)
+        for rows, gaps in _gaps(self.points, self._centre):
+            np.multiply(gaps, self._stretch, out=centred[rows], casting="same_kind")
         return torch.from_numpy(centred).to(self.device or "cpu")
 
     @cached_property
@@ -117,8 +127,10 @@ class Distances:
         if self.by_differences or self.device is not None:
             return self._block(np.arange(count), 0)
         matrix = np.empty((count, count), self.dtype)
-        _upper_products(self.centred.numpy(), matrix)
-        _complete(matrix, self.norms.astype(self.dtype))
+        for rows, columns in itertools.combinations_with_replacement(_tiles(0, count), 2):
+            matrix[rows, columns] = tile = self._tile(rows, columns)
+            matrix[columns, rows] = tile.T
+        np.fill_diagonal(matrix, 0)
         return torch.from_numpy(matrix)
 
     def _spans(self, total: int) -> Iterator[tuple[int, int]]:
@@ -133,96 +145,49 @@ class Distances:
             squares = torch.addmm(norms[start:], self.centred[index], self.centred[start:].T, alpha=-2)
             return squares.add_(norms[index, None]).clamp_(min=0).scatter_(1, (index - start)[:, None], 0.0)
         block = np.empty((len(rows), len(self.points) - start), self.dtype)
-        if self.by_differences:
-            _differences(self._columns, rows, start, self.dtype(self.factor), block)
+        if self.level == 2:
+            block = cdist(self.points[rows], self.points[start:], "sqeuclidean", out=block)
+            block *= self.factor
+        elif self.by_differences:
+            _differences(self._columns, rows, start, block)
+            if self.factor != 1:
+                block *= self.factor
         else:
-            centred = self.centred.numpy()
-            _from_products(_products(centred[rows], centred[start:], block), self.norms.astype(self.dtype), rows, start)
+            for columns in _tiles(start, len(self.points)):
+                block[:, columns.start - start : columns.stop - start] = self._tile(rows, columns)
+            block[np.arange(len(rows)), rows - start] = 0
         return torch.from_numpy(block)
 
+    def _tile(self, rows: np.ndarray | slice, columns: slice) -> np.ndarray:
+        """|a|² + |b|² − 2a·b, a chunk of units at a time, which keeps the error bound from growing with the width."""
+        centred = self.centred.numpy()
+        first, second = centred[rows], centred[columns]
+        # Rows of 2ᵏ cells would all share a few cache sets when the tile is transposed.
+        tile = np.empty((len(first), len(second) + 16), self.dtype)[:, :-16]
+        np.matmul(first[:, :_CHUNK], second[:, :_CHUNK].T, out=tile)
+        for start in range(_CHUNK, first.shape[1], _CHUNK):
+            tile += first[:, start : start + _CHUNK] @ second[:, start : start + _CHUNK].T
+        tile *= -2
+        tile += self.norms[rows, None].astype(self.dtype) + self.norms[columns].astype(self.dtype)
+        return np.maximum(tile, 0, out=tile)
 
-@compiled(fastmath={"reassoc", "contract"})
+
+def _tiles(start: int, stop: int) -> list[slice]:
+    return [slice(left, min(left + _TILE, stop)) for left in range(start, stop, _TILE)]
+
+
+def _gaps(points: np.ndarray, centre: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """(some rows, those points less the centre in float64), down all the points."""
+    for rows in cached_spans(*points.shape):
+        gaps = points[rows].astype(np.float64)
+        yield rows, np.subtract(gaps, centre, out=gaps)
+
+
 def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    norms = np.empty(len(points))
-    for i in range(len(points)):
-        total = 0.0
-        for unit in range(len(centre)):
-            gap = points[i, unit] - centre[unit]
-            total += gap * gap
-        norms[i] = total
-    return norms
+    return np.concatenate([np.einsum("ij,ij->i", gaps, gaps) for _, gaps in _gaps(points, centre)])
 
 
 @compiled()
-def _centre(points: np.ndarray, centre: np.ndarray, stretch: float, out: np.ndarray) -> None:
-    for i in range(len(points)):
-        for unit in range(len(centre)):
-            out[i, unit] = (points[i, unit] - centre[unit]) * stretch
-
-
-@compiled()
-def _differences(columns: np.ndarray, rows: np.ndarray, start: int, factor: np.floating, out: np.ndarray) -> None:
+def _differences(columns: np.ndarray, rows: np.ndarray, start: int, out: np.ndarray) -> None:
     for place in range(len(rows)):
-        row = out[place]
-        squares_from(columns, rows[place], start, row)
-        if factor != 1:
-            for j in range(len(row)):
-                row[j] *= factor
-
-
-@compiled()
-def _from_products(block: np.ndarray, norms: np.ndarray, rows: np.ndarray, start: int) -> None:
-    for place in range(len(rows)):
-        _to_squares(block[place], norms, rows[place], start)
-
-
-@compiled(inline="always")
-def _to_squares(products: np.ndarray, norms: np.ndarray, point: int, start: int) -> None:
-    """From one point's products with the points from `start` on, which include itself."""
-    own, others, zero = norms[point], norms[start:], products.dtype.type(0)
-    for j in range(len(products)):
-        products[j] = max(own + others[j] - (products[j] + products[j]), zero)
-    products[point - start] = zero
-
-
-def _products(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """first · secondᵀ, a chunk of units at a time, which keeps the error bound from growing with the width."""
-    np.matmul(first[:, :_CHUNK], second[:, :_CHUNK].T, out=out)
-    for start in range(_CHUNK, first.shape[1], _CHUNK):
-        out += first[:, start : start + _CHUNK] @ second[:, start : start + _CHUNK].T
-    return out
-
-
-def _upper_products(points: np.ndarray, out: np.ndarray) -> None:
-    """The upper half of X·Xᵀ. Halving leaves the work in a few large, and so efficient, products."""
-    if len(points) <= 2 * _TILE:
-        _products(points, points, out)
-        return
-    half = -(-len(points) // (2 * _TILE)) * _TILE
-    _products(points[:half], points[half:], out[:half, half:])
-    _upper_products(points[:half], out[:half, :half])
-    _upper_products(points[half:], out[half:, half:])
-
-
-@compiled()
-def _complete(matrix: np.ndarray, norms: np.ndarray) -> None:
-    """Turn the upper half of the products into all squared distances.
-
-    The mirror image goes through a tile, because rows of 2ᵏ cells all share a few cache sets.
-    """
-    count = len(matrix)
-    tile = np.empty((_TILE, _TILE), matrix.dtype)
-    for top in range(0, count, _TILE):
-        height = min(_TILE, count - top)
-        for i in range(top, top + height):
-            _to_squares(matrix[i][top:], norms, i, top)
-        for left in range(top + _TILE, count, _TILE):
-            width = min(_TILE, count - left)
-            for i in range(height):
-                source = matrix[top + i][left : left + width]
-                for j in range(width):
-                    tile[j, i] = source[j]
-            for j in range(width):
-                target = matrix[left + j][top : top + height]
-                for i in range(height):
-                    target[i] = tile[j, i]
+        squares_from(columns, rows[place], start, out.shape[1], out[place])

@@ -20,8 +20,10 @@ def kernel_sums(distances: Distances, weights: np.ndarray, sigma: float) -> np.n
     rate = max(-math.log2(math.e) / 2 / sigma / sigma / distances.factor, -float(np.finfo(distances.dtype).max))
     if distances.device is None and distances.dtype == np.float32:
         totals = np.zeros(len(weights))
-        for start, strip in distances.upper():
-            _add_strip(strip.numpy(), weights[start:].astype(np.float32), np.float32(rate), totals[start:])
+        for start, strip in distances.upper(at_once=True):
+            singles, columns = weights[start:].astype(np.float32), np.zeros(strip.shape[1], np.float32)
+            _add_strip(strip.numpy(), singles, np.float32(rate), totals[start:], columns)
+            totals[start:] += columns
         return totals
     masses = torch.from_numpy(weights.astype(distances.dtype)).to(distances.device or "cpu")
     sums = torch.zeros_like(masses, dtype=torch.float64)
@@ -35,22 +37,20 @@ def kernel_sums(distances: Distances, weights: np.ndarray, sigma: float) -> np.n
 
 
 @compiled(fastmath={"reassoc", "contract"})
-def _add_strip(strip: np.ndarray, weights: np.ndarray, rate: np.float32, totals: np.ndarray) -> None:
+def _add_strip(strip: np.ndarray, weights: np.ndarray, rate: np.float32, rows: np.ndarray, columns: np.ndarray) -> None:
     """The same sums in one vectorised pass, with 2ˣ as a power of two, written as bits, times a polynomial."""
-    columns = np.zeros(len(weights), np.float32)
     for i in range(len(strip)):
-        row, others, sums = np.ascontiguousarray(strip[i, i + 1 :]), weights[i + 1 :], columns[i + 1 :]
-        own, total = weights[i], np.float32(0)
-        for j in range(len(row)):
-            exponent = max(row[j] * rate, np.float32(-100))
+        own, total, first = weights[i], np.float32(0), np.uint32(i + 1)
+        for step in range(len(weights) - first):
+            j = first + step
+            exponent = max(strip[i, j] * rate, np.float32(-100))
             whole, kernel = np.rint(exponent), np.float32(0)
             for coefficient in _POWERS_OF_TWO:
                 kernel = kernel * (exponent - whole) + coefficient
             kernel *= np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-            total += others[j] * kernel
-            sums[j] += own * kernel
-        totals[i] += own + total
-    totals += columns
+            total += weights[j] * kernel
+            columns[j] += own * kernel
+        rows[i] += own + total
 
 
 def cross_squares(

@@ -47,10 +47,13 @@ class Geometry:
 
     def __init__(self, rows: np.ndarray, device: torch.device | None = None) -> None:
         codes = row_codes(rows)
-        by_value = np.argsort(rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize))).ravel())
-        firsts = by_value[np.sort(np.unique(codes[by_value], return_index=True)[1])]
-        self.points = rows[firsts]
-        self.inverse = np.argsort(codes[firsts])[codes]
+        by_value, count = _order_by_bytes(rows), codes.max() + 1
+        places = np.full(count, len(rows))
+        np.minimum.at(places, codes[by_value], np.arange(len(rows)))
+        firsts = by_value[np.sort(places)]
+        self.points = rows.take(firsts, axis=0)
+        places[codes[firsts]] = np.arange(count)
+        self.inverse = places[codes]
         self.weights = np.bincount(self.inverse).astype(np.float64)
         self.device = device
 
@@ -68,7 +71,7 @@ class Geometry:
 
     @cached_property
     def dendrogram(self) -> Dendrogram:
-        """The clusters and their diameters at every radius. For a single radius, `diameters` is cheaper."""
+        """The clusters and their diameters at every radius. A few radii are cheaper without it."""
         return Dendrogram.of(self.tree, self.distances)
 
     @property
@@ -99,9 +102,12 @@ class Geometry:
             return exact_percentile(Distances(self.points, None, level=2), self.weights, percent, radius)
         return radius
 
-    def diameters(self, clusters: np.ndarray) -> np.ndarray:
-        """The diameter of each cluster, given every point's cluster."""
-        return diameters(self.points, clusters, self.device)
+    def cut(self, radius: float) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's cluster at a radius, numbered from 0, and each cluster's diameter."""
+        if "dendrogram" in self.__dict__:
+            return self.dendrogram.cut(radius)
+        clusters = self.tree.cut(radius)
+        return clusters, diameters(self.points, clusters, self.device)
 
     def kernel_means(self, sigma: float) -> np.ndarray:
         """For each point, the mean of exp(−distance² / 2σ²) over all rows, its own included."""
@@ -132,3 +138,15 @@ class Geometry:
     def _lists(self) -> Neighbours:
         everyone = np.arange(len(self.points))
         return shortlist(self.distances, everyone, everyone, _LIST_LENGTH)
+
+
+def _order_by_bytes(rows: np.ndarray) -> np.ndarray:
+    """The first eight bytes sort as one integer, which is many times faster and nearly always enough."""
+    data = rows.view(np.uint8)
+    head = np.zeros((len(rows), 8), np.uint8)
+    head[:, : data.shape[1]] = data[:, :8]
+    keys = head.view(">u8").ravel().astype(np.uint64)
+    order = np.argsort(keys)
+    if (np.diff(keys[order]) == 0).any():
+        return np.argsort(data.view(np.dtype((np.void, data.shape[1]))).ravel())
+    return order

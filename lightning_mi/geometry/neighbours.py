@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from lightning_mi.compiling import compiled
-from lightning_mi.geometry.arithmetic import close_square, exact_square
+from lightning_mi.geometry.arithmetic import close_squares, exact_squares
 from lightning_mi.geometry.distances import Distances
 
 _LIST_CELLS = 1 << 22
+_SETTLED_CELLS = 1 << 17
 _FEW_ROWS = 64
-_RANKED = 64
+_LONGEST_INSERTED = 256
 _SHORT_RUN = 4
-_INFINITY_BITS = 0x7F800000
 
 
 class Neighbours(NamedTuple):
@@ -38,19 +38,25 @@ class Neighbours(NamedTuple):
 def shortlist(distances: Distances, rows: np.ndarray, groups: np.ndarray, length: int) -> Neighbours:
     """Lists of `length` for `rows`, among the points outside each one's own group."""
     length = min(length, len(groups))
-    indices, keys = np.empty((len(rows), length), np.int32), np.empty((len(rows), length))
-    groups, done = groups.astype(np.int32), 0
+    indices, keys = np.zeros((len(rows), length), np.int32), np.full((len(rows), length), np.inf)
+    proven, horizon = np.empty(len(rows), np.int64), np.empty(len(rows))
+    groups, alone, done = groups.astype(np.int32), np.bincount(groups).max() == 1, 0
     for some, strip in distances.rows(rows):
         part = slice(done, done := done + len(some))
-        if distances.device is None:
-            _least(strip.numpy(), groups[some], groups, indices[part], keys[part])
+        if distances.device is None and length <= _LONGEST_INSERTED:
+            squares, own = strip.numpy(), groups[some]
+            # Leaving out a point itself only takes one more place.
+            outside = squares if alone else np.where(own[:, None] == groups, np.inf, squares)
+            _least(squares, _bounds(outside, length + alone), own, groups, indices[part], keys[part])
         else:
             on_device = torch.from_numpy(groups).to(strip.device)
-            own = on_device[torch.from_numpy(some), None] == on_device
-            least = strip.masked_fill(own, torch.inf).topk(length, largest=False)
+            inside = on_device[torch.from_numpy(some), None] == on_device
+            least = strip.masked_fill(inside, torch.inf).topk(length, largest=False)
             indices[part], keys[part] = least.indices.cpu().numpy(), least.values.cpu().numpy()
-    bounds = distances.slack, distances.relative, distances.factor
-    return Neighbours(rows, indices, keys, *_settle(distances.points, rows, indices, keys, *bounds))
+    height = max(_SETTLED_CELLS // length, 1)
+    for part in (slice(start, start + height) for start in range(0, len(rows), height)):
+        proven[part], horizon[part] = _settle(distances, rows[part], indices[part], keys[part])
+    return Neighbours(rows, indices, keys, proven, horizon)
 
 
 def complete(distances: Distances, lists: Neighbours, groups: np.ndarray, least: int) -> Iterator[Neighbours]:
@@ -67,148 +73,73 @@ def complete(distances: Distances, lists: Neighbours, groups: np.ndarray, least:
         yield from complete(distances, longer, groups, least)
 
 
-@compiled()
-def _least(strip: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.ndarray, keys: np.ndarray) -> None:
-    """The k least of each row outside its own group, sorted and padded with infinity.
+def _bounds(strip: np.ndarray, least: int) -> np.ndarray:
+    """For each row, a number that `least` of its entries, and usually only a few more, do not exceed.
 
-    A row is folded into lanes. The k-th least of the lanes' minima bounds the row's k-th least, so only
-    about k lanes need a second look.
+    A row is folded into lanes, and the k-th least of the lanes' minima bounds the row's k-th least.
     """
-    count, length = len(groups), indices.shape[1]
-    lanes = (4 * length + 63) // 64 * 64
-    minima, infinity = np.empty(lanes, strip.dtype), strip.dtype.type(np.inf)
-    rounded, chosen = np.empty(lanes, np.float32), np.empty(lanes + 1, np.uint32)
-    found, values = np.empty(count + 1, np.int32), np.empty(count + _RANKED, strip.dtype)
-    ranks, one = np.empty(_RANKED, np.int32), np.uint64(1)
-    for i in range(len(strip)):
-        row, group = strip[i], own[i]
-        minima[:] = infinity
-        for start in range(0, count, lanes):
-            part, part_groups = row[start : start + lanes], groups[start : start + lanes]
-            for j in range(len(part)):
-                value = part[j]
-                value = infinity if part_groups[j] == group else value
-                minima[j] = value if value < minima[j] else minima[j]
-        for lane in range(lanes):
-            rounded[lane] = minima[lane]
-        # Unsigned counters that advance by a comparison keep these loops free of branches.
-        bound, hits, size = _bound(rounded.view(np.int32), length), np.uint64(0), np.uint64(0)
-        for lane in range(lanes):
-            chosen[hits] = lane
-            hits += np.uint64(minima[lane] <= bound)
-        for start in range(0, count, lanes):
-            for hit in range(hits):
-                at = np.uint64(start) + chosen[hit]
-                if at >= count:
-                    break
-                found[size] = at
-                size += np.uint64(row[at] <= bound)
-        kept = np.uint64(0)
-        for place in range(size):
-            at = np.uint64(found[place])
-            found[kept], values[kept] = at, row[at]
-            kept += one if groups[at] != group else np.uint64(0)
-        _take_sorted(values, found, np.int64(kept), ranks, keys[i], indices[i])
+    lanes = max(4 * least, 256)
+    # Non-negative floats order as their bits do, which are faster to compare.
+    folds, bits = strip.shape[1] // lanes, strip.view(f"i{strip.itemsize}")
+    if folds > 1:
+        bits = bits[:, : folds * lanes].reshape(len(bits), folds, lanes).min(1)
+    place = min(least, bits.shape[1]) - 1
+    return np.partition(bits, place)[:, place].copy().view(strip.dtype)
 
 
-@compiled(inline="always")
-def _bound(bits: np.ndarray, least: int) -> np.float32:
-    """A number that `least` float32 values, or only a few more, do not exceed; by bisecting their bits."""
-    low, high = np.int32(_INFINITY_BITS), np.int32(0)
-    for j in range(len(bits)):
-        low, high = min(low, bits[j]), max(high, bits[j])
-    while low < high:
-        middle, under = np.int32(low + (high - low) // 2), np.int32(0)
-        for j in range(len(bits)):
-            under = np.int32(under + (bits[j] <= middle))
-        if under < least:
-            low = np.int32(middle + 1)
-        else:
-            high = middle
-            if under <= least + 2:
-                break
-    # One step up covers float64 values that were rounded down.
-    return np.int32(min(int(high) + 1, _INFINITY_BITS)).view(np.float32)
-
-
-@compiled(inline="always")
-def _take_sorted(
-    values: np.ndarray, items: np.ndarray, size: np.int64, ranks: np.ndarray, keys: np.ndarray, out: np.ndarray
+@compiled()
+def _least(
+    strip: np.ndarray, bounds: np.ndarray, own: np.ndarray, groups: np.ndarray, indices: np.ndarray, keys: np.ndarray
 ) -> None:
-    """Fill `keys` and `out` with the least of the first `size` values and their items.
+    """Insert the entries of each row that are within its bound and outside its group into its sorted `keys`."""
+    last = keys.shape[1] - 1
+    for i in range(len(strip)):
+        bound, size = bounds[i], 0
+        for j in range(len(groups)):
+            value = strip[i, j]
+            if value <= bound and groups[j] != own[i] and value < keys[i, last]:
+                place = min(size, last)
+                size += 1
+                while place > 0 and keys[i, place - 1] > value:
+                    keys[i, place], indices[i, place] = keys[i, place - 1], indices[i, place - 1]
+                    place -= 1
+                keys[i, place], indices[i, place] = value, j
 
-    A few values are placed by counting the smaller ones, which vectorises where sorting would mispredict.
+
+def _settle(distances: Distances, rows: np.ndarray, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Put exact keys in every run of entries whose error bounds overlap, and give `proven` and `horizon`.
+
+    A list's last run may go on beyond the list, so it is proven only up to the least that a point beyond the list
+    can have.
     """
-    keys[:], out[:] = np.inf, 0
-    if size > len(ranks):
-        order = np.argsort(values[:size])[: len(keys)]
-        keys[: len(order)], out[: len(order)] = values[order], items[order]
-        return
-    ranks[:] = 0
-    for other in range(size):
-        value = values[other]
-        for j in range(_RANKED):
-            ranks[j] += values[j] > value
-    for j in range(size):
-        place = ranks[j]
-        while place < len(keys) and keys[place] != np.inf:
-            place += 1
-        if place < len(keys):
-            keys[place], out[place] = values[j], items[j]
+    length, margins = keys.shape[1], distances.slack[rows, None]
+    lows = keys * (1 - distances.relative) - margins
+    # Whether each entry begins a run, as the padding does once.
+    begins = np.ones((len(keys), length + 1), bool)
+    begins[:, 1:-1] = lows[:, 1:] > keys[:, :-1] * (1 + distances.relative) + margins
+    last = length - 1 - begins[:, -2::-1].argmax(1)
+    is_long = (length - last > _SHORT_RUN) & np.isfinite(keys[:, -1])
+    beyond = lows[np.arange(len(keys)), np.where(is_long, -1, last)]
+    wanted = np.arange(length) < np.where(is_long, length, last)[:, None]
+    _order_exactly(distances, rows, indices, keys, wanted & ~(begins[:, :-1] & begins[:, 1:]))
+    last[is_long] = np.maximum(last[is_long], (keys[is_long, :-1] < beyond[is_long, None]).sum(1))
+    return last, np.maximum(beyond, 0) / distances.factor
 
 
-@compiled()
-def _settle(
-    points: np.ndarray,
-    rows: np.ndarray,
-    indices: np.ndarray,
-    keys: np.ndarray,
-    slack: np.ndarray,
-    relative: float,
-    factor: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Put exact keys in every run of entries whose error bounds overlap. A list's last run may go on
-    beyond the list, so it is proven only up to the least that a point beyond the list can have."""
-    proven, horizon = np.zeros(len(rows), np.int64), np.empty(len(rows))
-    for i in range(len(rows)):
-        key, index, margin, start = keys[i], indices[i], slack[rows[i]], 0
-        for stop in range(1, len(key)):
-            if key[start] == np.inf:
-                break
-            if key[stop] * (1 - relative) - margin > key[stop - 1] * (1 + relative) + margin:
-                if stop - start > 1:
-                    _order_exactly(points, rows[i], index[start:stop], key[start:stop], factor)
-                start = stop
-        beyond = key[start] * (1 - relative) - margin
-        if len(key) - start > _SHORT_RUN and key[start] < np.inf:
-            beyond = key[-1] * (1 - relative) - margin
-            _order_exactly(points, rows[i], index[start:], key[start:], factor)
-            while start < len(key) - 1 and key[start] < beyond:
-                start += 1
-        proven[i], horizon[i] = start, max(beyond, 0.0) / factor
-    return proven, horizon
-
-
-@compiled()
-def _order_exactly(points: np.ndarray, point: int, others: np.ndarray, keys: np.ndarray, factor: float) -> None:
-    for place in range(len(others)):
-        keys[place] = close_square(points, point, others[place]) * factor
-    _sort(keys, others)
-    apart = 1 + (points.shape[1] + 2) * 2.0**-50
-    for second in range(1, len(keys)):
-        if keys[second] <= keys[second - 1] * apart:
-            for place in range(len(others)):
-                keys[place] = exact_square(points, point, others[place]) * factor
-            _sort(keys, others)
-            return
-
-
-@compiled()
-def _sort(keys: np.ndarray, items: np.ndarray) -> None:
-    """By insertion, since the keys are nearly in order."""
-    for i in range(1, len(keys)):
-        key, item, place = keys[i], items[i], i
-        while place > 0 and keys[place - 1] > key:
-            keys[place], items[place] = keys[place - 1], items[place - 1]
-            place -= 1
-        keys[place], items[place] = key, item
+def _order_exactly(
+    distances: Distances, rows: np.ndarray, indices: np.ndarray, keys: np.ndarray, doubtful: np.ndarray
+) -> None:
+    """Replace the doubtful keys by close ones, and those that are still too close to tell apart by exact ones."""
+    points, (which, places) = distances.points, np.nonzero(doubtful)
+    firsts, others = rows[which], indices[which, places]
+    squares = close_squares(points, firsts, points, others)
+    # Runs do not overlap, so sorting a row's doubtful entries keeps each in its own run.
+    order = np.lexsort([squares, which])
+    others, squares = others[order], squares[order]
+    near = (squares[1:] <= squares[:-1] * (1 + (points.shape[1] + 2) * 2.0**-50)) & (which[1:] == which[:-1])
+    if near.any():
+        tied = np.flatnonzero(np.append(near, False) | np.append(False, near))
+        exact = exact_squares(points, firsts[tied], others[tied])
+        order = np.lexsort([exact, which[tied]])
+        others[tied], squares[tied] = others[tied][order], exact[order]
+    indices[which, places], keys[which, places] = others, squares * distances.factor

@@ -127,9 +127,11 @@ def _select(
 def _tally(distances: Distances, weights: np.ndarray, low: int, high: int, shift: int) -> _Tally:
     tally = _Tally(np.zeros(1 + (1 << _BIN_BITS)), np.zeros(1 + (1 << _BIN_BITS)))
     tally.counts[int(low == 0)] = _copies(weights)
-    for start, strip in distances.upper():
+    for start, strip in distances.upper(at_once=distances.dtype == np.float32):
         if distances.device is None:
-            _tally_strip(strip.float().numpy(), weights[start:], low, high, shift, *tally)
+            squares, singles = np.ascontiguousarray(strip.numpy(), np.float32), weights[start:].astype(np.float32)
+            inside = np.empty(len(singles) + 1, np.uint32)
+            _tally_strip(squares, squares.view(np.int32), singles, low, high, shift, inside, *tally)
         else:
             _tally_strip_in_torch(strip.float(), weights[start:], low, high, shift, *tally)
     return tally
@@ -137,27 +139,37 @@ def _tally(distances: Distances, weights: np.ndarray, low: int, high: int, shift
 
 @compiled(fastmath={"reassoc", "contract"})
 def _tally_strip(
-    strip: np.ndarray, weights: np.ndarray, low: int, high: int, shift: int, counts: np.ndarray, sums: np.ndarray
+    strip: np.ndarray,
+    bits: np.ndarray,
+    weights: np.ndarray,
+    low: int,
+    high: int,
+    shift: int,
+    inside: np.ndarray,
+    counts: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    inside = np.empty(strip.shape[1] + 1, np.uint32)
-    floor, span, singles = np.int32(low), np.uint32(high - low), weights.astype(np.float32)
+    floor, span = np.int32(low), np.uint32(high - low)
     for i in range(len(strip)):
-        row, others = np.ascontiguousarray(strip[i, i + 1 :]), singles[i + 1 :]
-        bits, count, total = row.view(np.int32), np.float32(0), np.float32(0)
-        for j in range(len(row)):
-            weight = others[j] if bits[j] < floor else np.float32(0)
-            count, total = count + weight, total + weight * row[j]
-        counts[0] += weights[i] * count
-        sums[0] += weights[i] * total
+        own, count, total = np.float64(weights[i]), np.float32(0), np.float32(0)
+        first = np.uint32(i + 1)
+        for step in range(len(weights) - first):
+            j = first + step
+            weight = weights[j] * np.float32(bits[i, j] < floor)
+            count, total = count + weight, total + weight * strip[i, j]
+        counts[0] += own * count
+        sums[0] += own * total
         # Collected without a branch, which would be mispredicted at every hit.
         hits = np.uint64(0)
-        for j in range(len(row)):
+        for step in range(len(weights) - first):
+            j = first + step
             inside[hits] = j
-            hits += np.uint64(np.uint32(bits[j] - floor) < span)
-        for hit in inside[:hits]:
-            place, weight = 1 + ((bits[hit] - floor) >> shift), weights[i] * others[hit]
-            counts[place] += weight
-            sums[place] += weight * row[hit]
+            hits += np.uint64(np.uint32(bits[i, j] - floor) < span)
+        for hit in range(hits):
+            at = inside[hit]
+            place = 1 + ((bits[i, at] - floor) >> shift)
+            counts[place] += own * weights[at]
+            sums[place] += own * weights[at] * strip[i, at]
 
 
 def _tally_strip_in_torch(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 _BLOCK_CELLS = 1 << 21
+_CACHED_CELLS = 1 << 16
 # Up to this size float64 costs next to nothing.
 _SMALL = 256
 
@@ -21,6 +22,12 @@ def working_type(shape: tuple[int, ...], device: torch.device | None) -> type:
 def spans(length: int, other: int) -> Iterator[slice]:
     """Slices along one axis of a matrix, given the length of its other axis."""
     step = max(_BLOCK_CELLS // max(other, 1), _SMALL)
+    return (slice(start, start + step) for start in range(0, length, step))
+
+
+def cached_spans(length: int, other: int) -> Iterator[slice]:
+    """`spans` that are short enough for a few float64 copies to stay in the processor's cache."""
+    step = max(_CACHED_CELLS // max(other, 1), 1)
     return (slice(start, start + step) for start in range(0, length, step))
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import entr
 
-from lightning_mi.compiling import compiled
+from lightning_mi.compiling import compiled, inner
 
 
 @dataclass(frozen=True)
@@ -22,66 +23,52 @@ class Tree:
 
     def cut(self, radius: float) -> np.ndarray:
         """Each point's cluster, numbered from 0, when points at most `radius` apart are joined."""
-        return self._clusters(self.ends[: np.searchsorted(self.lengths, radius, side="right")])
+        roots = np.arange(len(self.lengths) + 1)
+        join(roots, self.ends[: np.searchsorted(self.lengths, radius, side="right")])
+        return _numbered(roots)
 
     def cut_by_size(self, weights: np.ndarray, least: int) -> np.ndarray:
         """Each point's cluster, when an edge is skipped if both its clusters weigh `least` by then."""
-        return self._clusters(self.ends[_growing(self.ends, weights.copy(), least)])
+        roots = np.arange(len(weights))
+        join(roots, self.ends, weights, least)
+        return _numbered(roots)
 
     def entropies(self, weights: np.ndarray) -> np.ndarray:
         """The entropy of the cluster label in bits, after 0, 1, … n − 1 merges of points with `weights`."""
-        return _entropies(self.ends, weights.copy())
+        first, second = join(np.arange(len(weights)), self.ends, weights).T / weights.sum()
+        losses = (entr(first) + entr(second) - entr(first + second)) / np.log(2)
+        return np.append(np.cumsum(losses[::-1])[::-1], 0.0)
 
-    def _clusters(self, ends: np.ndarray) -> np.ndarray:
-        roots = np.arange(len(self.lengths) + 1)
-        join(roots, ends)
-        return (np.cumsum(roots == np.arange(len(roots))) - 1)[roots]
+
+def join(roots: np.ndarray, ends: np.ndarray, weights: np.ndarray | None = None, least: float = np.inf) -> np.ndarray:
+    """Merge components along edges, unless both weigh `least`, and leave each point's root in `roots`.
+
+    Returns the weights of the two components that each edge merged, or zeros if it merged none.
+    """
+    parts = np.zeros((len(ends), 2))
+    _join(roots, ends, np.ones(len(roots)) if weights is None else weights.astype(np.float64), float(least), parts)
+    return parts
+
+
+def _numbered(roots: np.ndarray) -> np.ndarray:
+    return (np.cumsum(roots == np.arange(len(roots))) - 1)[roots]
 
 
 @compiled()
-def join(roots: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Merge components along edges, leaving each point's root in `roots`. Says which edges merged two."""
-    merged = np.zeros(len(ends), np.bool_)
+def _join(roots: np.ndarray, ends: np.ndarray, weights: np.ndarray, least: float, parts: np.ndarray) -> None:
     for edge in range(len(ends)):
         first, second = _root(roots, ends[edge, 0]), _root(roots, ends[edge, 1])
-        roots[max(first, second)] = min(first, second)
-        merged[edge] = first != second
+        if first != second and (weights[first] < least or weights[second] < least):
+            parts[edge, 0], parts[edge, 1] = weights[first], weights[second]
+            weights[min(first, second)] = weights[first] + weights[second]
+            roots[max(first, second)] = min(first, second)
     for point in range(len(roots)):
         roots[point] = roots[roots[point]]
-    return merged
 
 
-@compiled()
+@inner()
 def _root(roots: np.ndarray, point: int) -> int:
     while roots[point] != point:
         roots[point] = roots[roots[point]]
         point = roots[point]
     return point
-
-
-@compiled()
-def _growing(ends: np.ndarray, sizes: np.ndarray, least: int) -> np.ndarray:
-    roots, kept = np.arange(len(sizes)), np.zeros(len(ends), np.bool_)
-    for edge in range(len(ends)):
-        first, second = _root(roots, ends[edge, 0]), _root(roots, ends[edge, 1])
-        if min(sizes[first], sizes[second]) < least:
-            roots[second], kept[edge] = first, True
-            sizes[first] += sizes[second]
-    return kept
-
-
-@compiled()
-def _entropies(ends: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    roots, total = np.arange(len(sizes)), sizes.sum()
-    terms = sizes / total * np.log2(total / sizes)
-    entropies = np.zeros(len(sizes))
-    entropy = terms.sum()
-    for edge in range(len(ends)):
-        entropies[edge] = entropy
-        first, second = _root(roots, ends[edge, 0]), _root(roots, ends[edge, 1])
-        roots[second] = first
-        sizes[first] += sizes[second]
-        term = sizes[first] / total * np.log2(total / sizes[first])
-        entropy += term - terms[first] - terms[second]
-        terms[first] = term
-    return entropies

@@ -3,10 +3,11 @@
 import numpy as np
 from scipy import sparse
 from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded, solve_triangular
+from scipy.linalg.lapack import dpttrf
 
 from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
-from lightning_mi.geometry.products import Blocks, gram, spans, working_type
+from lightning_mi.geometry.products import Blocks, cached_spans, gram, spans, working_type
 from lightning_mi.geometry.projection import far_limit
 
 # Multiples of the number of rows. A unit's own scatter is a third of that number or less.
@@ -16,6 +17,7 @@ _FITTED_LEVERAGE, _MOST_FITTED = 0.95, 0.1
 _LEAST_STEP = 0.15
 _ROWS_A_FREEDOM = 100
 _JOINED = 128
+_SIDE_BY_SIDE = 64
 
 # Pairs (V, W), each standing for the matrix I − VᵀW on the last units.
 Reflections = list[tuple[np.ndarray, np.ndarray]]
@@ -93,7 +95,8 @@ def _standardised(distances: Distances, weights: np.ndarray, dtype: type) -> Blo
     centred, radii = distances.centred.cpu().numpy(), np.sqrt(distances.norms)
     shrink = 1 / np.maximum(radii, far_limit(radii))
     means, scales = _moments(centred, shrink, weights)
-    shrink, means, scales, roots = (part.astype(dtype) for part in (shrink, means, scales, np.sqrt(weights)))
+    shrink, means, scales = (part.astype(dtype) for part in (shrink, means, scales))
+    roots: np.ndarray = np.sqrt(weights).astype(dtype)
 
     def blocks(rows: slice, units: slice) -> np.ndarray:
         block = np.multiply(centred[rows, units], shrink[rows, None], dtype=dtype)
@@ -104,24 +107,19 @@ def _standardised(distances: Distances, weights: np.ndarray, dtype: type) -> Blo
     return blocks
 
 
-@compiled()
 def _moments(points: np.ndarray, shrink: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's mean, and the factor that scales it, which is 0 for a unit that is as good as constant."""
-    width, total = points.shape[1], weights.sum()
-    means, squares, fourths = np.zeros(width), np.zeros(width), np.zeros(width)
-    for i in range(len(points)):
-        row, factor = points[i], shrink[i] * weights[i] / total
-        for unit in range(width):
-            means[unit] += row[unit] * factor
-    for i in range(len(points)):
-        row, factor, weight = points[i], shrink[i], weights[i]
-        for unit in range(width):
-            gap = row[unit] * factor - means[unit]
-            squares[unit] += weight * gap * gap
-            fourths[unit] += weight * gap * gap * gap * gap
-    for unit in range(width):
-        squares[unit] = (squares[unit] / fourths[unit]) ** 0.5 if fourths[unit] > 1e-60 * squares[unit] > 0 else 0.0
-    return means, squares
+    parts, factors = list(cached_spans(*points.shape)), shrink * weights / weights.sum()
+    means = sum((factors[rows] @ points[rows] for rows in parts), np.zeros(1))
+    squares, fourths = np.zeros((2, len(means)))
+    for rows in parts:
+        gaps = points[rows].astype(np.float64)
+        gaps *= shrink[rows, None]
+        gaps -= means
+        squares += weights[rows] @ np.square(gaps, out=gaps)
+        fourths += weights[rows] @ np.square(gaps, out=gaps)
+    varies = (fourths > 1e-60 * squares) & (1e-60 * squares > 0)
+    return means, np.sqrt(np.divide(squares, fourths, out=np.zeros_like(means), where=varies))
 
 
 def _tridiagonal(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Reflections]:
@@ -150,32 +148,32 @@ def _turned(block: np.ndarray, reflections: Reflections) -> np.ndarray:
     return block
 
 
-@compiled(fastmath={"contract"})
 def _leverages(points: np.ndarray, diagonal: np.ndarray, beside: np.ndarray, ridges: np.ndarray) -> np.ndarray:
     """xᵀ(S + ridge)⁻¹x by forward substitution in S + ridge = LDLᵀ, for all the ridges side by side."""
-    width, count = len(diagonal), len(ridges)
-    carries, inverses = np.zeros((width, count)), np.empty((width, count))
-    for k in range(count):
-        inverses[0, k] = 1 / (diagonal[0] + ridges[k])
-        for j in range(1, width):
-            carries[j, k] = beside[j - 1] * inverses[j - 1, k]
-            inverses[j, k] = 1 / (diagonal[j] + ridges[k] - carries[j, k] * beside[j - 1])
-    leverages, tile, solved = np.zeros((count, len(points))), np.empty((width, 64)), np.empty(64)
-    for start in range(0, len(points), 64):
-        height = min(64, len(points) - start)
-        for i in range(height):
-            for j in range(width):
-                tile[j, i] = points[start + i, j]
-        for k in range(count):
-            total = leverages[k][start : start + height]
-            solved[:] = 0
-            for j in range(width):
-                column, carry, inverse = tile[j], carries[j, k], inverses[j, k]
-                for i in range(height):
-                    value = column[i] - carry * solved[i]
-                    solved[i] = value
-                    total[i] += value * value * inverse
+    leverages, tile = np.empty((len(ridges), len(points))), np.zeros((len(diagonal), _SIDE_BY_SIDE))
+    # LAPACK wants one entry beside the diagonal even if there is none.
+    factors = [dpttrf(diagonal + ridge, beside if len(beside) else [0.0])[:2] for ridge in ridges]
+    inverses = 1 / np.array([pivots for pivots, _ in factors])
+    carries = np.array([np.append(0, below)[: len(diagonal)] for _, below in factors])
+    for start in range(0, len(points), _SIDE_BY_SIDE):
+        some, totals = points[start : start + _SIDE_BY_SIDE], np.zeros((len(ridges), _SIDE_BY_SIDE))
+        tile[:, : len(some)] = some.T
+        _substitute(tile, carries, inverses, np.zeros_like(totals), totals)
+        leverages[:, start : start + len(some)] = totals[:, : len(some)]
     return leverages
+
+
+@compiled(fastmath={"contract"})
+def _substitute(
+    tile: np.ndarray, carries: np.ndarray, inverses: np.ndarray, solved: np.ndarray, totals: np.ndarray
+) -> None:
+    for j in range(len(tile)):
+        for k in range(len(totals)):
+            carry, inverse = carries[k, j], inverses[k, j]
+            for i in range(tile.shape[1]):
+                value = tile[j, i] - carry * solved[k, i]
+                solved[k, i] = value
+                totals[k, i] += value * value * inverse
 
 
 def _distinct(leverages: np.ndarray, weights: np.ndarray) -> list[int]:

@@ -23,6 +23,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(distances, "_SMALL", 0)
     monkeypatch.setattr(distances, "_STRIP_ROWS", 128)
     monkeypatch.setattr(distances, "_CHUNK", 32)
+    monkeypatch.setattr(distances, "_TILE", 128)
     monkeypatch.setattr(diameters, "_STRIP_ROWS", 50)
     if "strips" in request.param:
         monkeypatch.setattr(distances, "CACHE_BYTES", 0)
@@ -47,12 +48,12 @@ def test_clusters_and_diameters(cloud, device):
     # Radii that equal a distance, and the numbers just below them.
     for radius in (*edges, *np.nextafter(edges, 0)):
         expected = DBSCAN(radius, min_samples=1, metric="precomputed").fit_predict(exact)
-        clusters = geometry.tree.cut(radius)
+        clusters, found = geometry.cut(radius)
         assert same_partition(clusters[geometry.inverse], expected)
         widest = np.where(expected[:, None] == expected, exact, 0).max(1)
         by_cluster = np.zeros(expected.max() + 1)
         np.maximum.at(by_cluster, expected, widest)
-        np.testing.assert_allclose(geometry.diameters(clusters)[clusters[geometry.inverse]], by_cluster[expected], 1e-6)
+        np.testing.assert_allclose(found[clusters[geometry.inverse]], by_cluster[expected], 1e-6)
 
 
 def test_scale_percentile_and_kernel(cloud, device):

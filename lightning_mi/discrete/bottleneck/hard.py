@@ -66,7 +66,7 @@ def _without_gaps(assignment: np.ndarray) -> np.ndarray:
     return (np.cumsum(np.bincount(assignment) > 0) - 1)[assignment]
 
 
-@compiled()
+@compiled(allocates=True)
 def _growth(before: float, added: float) -> float:
     """How much w·log w grows when w goes from `before` to `before + added`, without cancellation."""
     if before <= 1e-100 * added:
@@ -74,7 +74,7 @@ def _growth(before: float, added: float) -> float:
     return added * np.log(before + added) + before * np.log1p(added / before)
 
 
-@compiled()
+@compiled(allocates=True)
 def _move_rows(table: np.ndarray, assignment: np.ndarray, count: int, beta: float) -> bool:
     """Move each row in turn to the best of `count` clusters, in place; say whether any moved.
 
