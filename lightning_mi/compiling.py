@@ -8,13 +8,14 @@ that their callers have made.
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numba
 from numba.core.caching import FunctionCache
 
 # Without its runtime, `_nrt`, Numba counts no references to arrays.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_njit = partial(cast(Any, numba.njit), nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 
 
 def compiled(*, allocates: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -24,7 +25,7 @@ def compiled(*, allocates: bool = False, **options: Any) -> Callable[[Callable[.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        dispatcher = numba.njit(**_OPTIONS | {"_nrt": allocates} | options)(function)
+        dispatcher = _njit(_nrt=allocates, **options)(function)
         dispatcher.compile = _without_collecting()(dispatcher.compile)
         # Numba raises this where it finds no folder.
         with suppress(RuntimeError):
@@ -36,7 +37,7 @@ def compiled(*, allocates: bool = False, **options: Any) -> Callable[[Callable[.
 
 def inner(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`compiled` for a function that only other loops call. Python cannot call it."""
-    return numba.njit(**_OPTIONS | {"no_cpython_wrapper": True} | options)
+    return _njit(no_cpython_wrapper=True, **options)
 
 
 @contextmanager
