@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_mi.activations import capture
     from lightning_mi.analysis import analyze
     from lightning_mi.callback import InformationPlaneCallback
+    from lightning_mi.diagnosis import Finding, diagnose
     from lightning_mi.estimators import (
         BinningEstimator,
         ConditionalEstimator,
@@ -41,6 +42,7 @@ __all__ = [
     "DecoderEstimator",
     "DriftEstimator",
     "Estimator",
+    "Finding",
     "History",
     "InformationPlaneCallback",
     "IntrinsicDimensionEstimator",
@@ -56,6 +58,7 @@ __all__ = [
     "check_estimator",
     "datasets",
     "default_estimators",
+    "diagnose",
     "discrete",
     "figures",
     "measure",
@@ -69,6 +72,7 @@ __getattr__, __dir__ = lazy_names(
         "activations": ["capture"],
         "analysis": ["analyze"],
         "callback": ["InformationPlaneCallback"],
+        "diagnosis": ["Finding", "diagnose"],
         "estimators": [
             "BinningEstimator",
             "ConditionalEstimator",

@@ -110,7 +110,11 @@ class History:
     @property
     def moments(self) -> list[Moment]:
         """The epoch and step of each measurement."""
-        return [Moment(*moment) for moment in self._tables["history"].moments]
+        return self.moments_from(0)
+
+    def moments_from(self, start: int) -> list[Moment]:
+        """Those from measurement number `start` on."""
+        return [Moment(*moment) for moment in self._tables["history"].moments[start:]]
 
     @property
     def clock(self) -> str:
@@ -190,6 +194,10 @@ class History:
     def calibrations(self, split: str, layer: str) -> dict[str, dict[str, float]]:
         """By estimator, what it has learnt from a layer, such as {"dbscan": {"eps": 0.1}}."""
         return self.meta["splits"].get(split, {}).get("layers", {}).get(layer, {}).get("calibrations", {})
+
+    def is_random(self, split: str, layer: str) -> bool:
+        """Whether two passes of the same inputs have differed in a layer."""
+        return self.meta["splits"][split]["layers"].get(layer, {}).get("random", False)
 
     def rung(self, split: str, layer: str, estimator: str) -> int:
         """The rung of its ladder that a series is at. Rung 0 is the radius of the layer's first measurement."""

@@ -1,0 +1,60 @@
+"""A finding, and the wording that findings share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Most urgent first.
+KINDS = ("divergence", "collapse", "memorisation", "attribute", "best_layer", "compression")
+_ALARMS = KINDS[:3]
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a History shows.
+
+    Attributes:
+        kind: "divergence", "collapse", "memorisation", "attribute", "best_layer" or "compression".
+        split: The data on which it shows.
+        layer: The layer that the evidence comes from.
+        epoch: When a divergence, collapse, memorisation or compression began, and otherwise the latest measurement.
+            It counts steps if `History.clock` does.
+        text: Plain sentences with the evidence. It is no markup, and holds the user's own names as they are.
+        target: The labels that it is about; None if it is about none.
+    """
+
+    kind: str
+    split: str
+    layer: str
+    epoch: float
+    text: str
+    target: str | None = None
+
+    @property
+    def is_alarm(self) -> bool:
+        """Whether something has gone wrong: a divergence, a collapse or memorisation."""
+        return self.kind in _ALARMS
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def listed(layers: Sequence[str]) -> str:
+    """Layers' names in a sentence.
+
+    >>> listed(["a"]), listed(["a", "b"]), listed("abcdef")
+    ("'a'", "'a' and 'b'", "'a', 'b' and 4 more")
+    """
+    names = [repr(name) for name in layers]
+    if len(names) > _MOST_NAMES:
+        names[_MOST_NAMES - 1 :] = [f"{len(names) - _MOST_NAMES + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def bits(value: float) -> str:
+    """An amount of information in print. A held-out estimate a little below 0 means none.
+
+    >>> bits(1.234), bits(-0.004)
+    ('1.23', '0.00')
+    """
+    return f"{max(0.0, value):.2f}"

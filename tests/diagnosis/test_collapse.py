@@ -1,0 +1,111 @@
+import pytest
+
+from benchmarks.alarms import growing
+from lightning_mi import History, diagnose
+from lightning_mi.diagnosis import CollapseWatch
+
+FALLING, FULL = [25, 6, 1.4, 1.02], [25, 20, 22, 24]
+
+
+def collapses(history):
+    return [finding for finding in diagnose(history) if finding.kind == "collapse"]
+
+
+def test_a_collapse_gives_its_layer_its_start_and_its_evidence_and_is_not_called_compression(written):
+    body = {"rank": [40, 20, 9, 6], "x": [7, 6, 4, 2], "y": [2.5, 2.5, 2.4, 2.4]}
+    z = {"rank": FALLING, "x": [7, 5, 2, 1], "y": [2, 2.1, 1.5, 0.4]}
+    collapse, best = diagnose(written(val={"body": body, "z": z, "p": {"rank": [9, 5, 1.8, 1.1]}}))
+    assert (collapse.kind, collapse.split, collapse.layer, collapse.epoch) == ("collapse", "val", "z", 2)
+    assert collapse.text == (
+        "Layer 'z' has been collapsed since epoch 2: its effective rank fell from 25.0 at epoch 0 to 1.02, of 32 "
+        "units, and I(T;Y) fell from 2.10 to 0.40 bits. So is 'p'."
+    )
+    assert collapse.is_alarm
+    assert (best.kind, best.layer, best.is_alarm) == ("best_layer", "body", False)
+
+
+COLLAPSED = {
+    "while I(X;T) rises": {"z": {"rank": FALLING, "x": [0.2, 1, 1.5, 1.9]}},
+    "with the label still in its last digits": {"z": {"rank": FALLING, "y": [2.4, 2.4, 2.4, 2.3]}},
+    "dead units, without a rank": {"z": {"scale": [1, 3, 0, 0]}},
+    "a dead head of one unit": {"z": {"scale": [1, 3, 0, 0], "rank": [1] * 4, "width": 1}},
+    "vanishing": {"z": {"scale": [1, 0.1, 1e-2, 1e-5], "rank": FULL}},
+    "shrinking and forgetting": {"z": {"scale": [1, 0.5, 0.1, 0.03], "y": [2, 1.5, 1, 0.5]}},
+    "to a point before a probe": {"z": {"rank": FALLING}, "probe": {"rank": [5, 4, 3, 3]}},
+    "before a narrow head": {"z": {"rank": FALLING, "y": [0.5, 0.8, 0.3, 0]}, "out": {"rank": [1] * 4, "width": 1}},
+    "under augmentation": {"z": {"rank": [(one,) for one in FALLING], "random": True}},
+    "by a renamed estimator": {"z": {"mine/effective_rank": FALLING}},
+}
+HEALTHY = {
+    "neural collapse": {"z": {"rank": [25, 15, 11, 9], "y": [2, 3, 3.2, 3.3]}},
+    "a line that has learnt the label": {"z": {"rank": FALLING, "y": [1, 2, 2.4, 2.5]}},
+    "what feeds a narrow head": {"z": {"rank": FALLING}, "out": {"rank": [1.5, 1.2, 1, 1], "width": 2}},
+    "three units": {"z": {"rank": [2.9, 2, 1.2, 1.05], "width": 3}, "out": {"rank": FULL}},
+    "low from the start": {"z": {"rank": [1.05, 1.04, 1.02, 1.02]}},
+    "a head that starts at zero": {"z": {"rank": [0, 0, 1.1, 1.5], "scale": [0, 0, 0.01, 0.1]}},
+    "a side layer of low rank": {"log_variance": {"rank": [8, 4, 2, 1.6]}, "out": {"rank": FULL}},
+    "a model whose loss is good": {"z": {"rank": FALLING, "y": [1, 1, 1, 1]}, "model": {"floor": [-1, 0.5, 1, 1.2]}},
+    "saturated": {"z": {"rank": [25, 6, (1.1,), (1.02,)]}},
+    "recovered": {"z": {"rank": [25, 1.02, 1.02, 12], "scale": [1, 0, 0, 2]}},
+    "back from an explosion": {"z": {"scale": [1, 1e6, 10, 2]}},
+}
+
+
+@pytest.mark.parametrize("name", COLLAPSED)
+def test_collapse(written, name):
+    assert [finding.layer for finding in collapses(written(val=COLLAPSED[name]))] == ["z"]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_collapse(written, name):
+    assert not collapses(written(val=HEALTHY[name]))
+
+
+def test_a_pretrained_layer_that_keeps_two_classes_on_a_line_has_not_collapsed(written):
+    layers = {"z": {"rank": FALLING, "y": [0.95] * 4}}
+    assert not collapses(written(entropy=1.0, val=layers))
+    assert collapses(written(entropy=3.32, val=layers))
+
+
+def test_every_split_must_show_it(written):
+    dead, alive = {"z": {"rank": FALLING}}, {"z": {"rank": FULL}}
+    assert not collapses(written(val=alive, noise=dead))
+    assert "on split 'val'" in collapses(written(train=dead, val=dead))[0].text
+
+
+def test_one_measurement_is_a_collapse_only_if_the_model_is_known_to_be_trained(written):
+    layers = {"z": {"rank": [1.02]}}
+    assert "effective rank is 1.02" in collapses(written(steps=[5000], val=layers))[0].text
+    [caution] = diagnose(written(val=layers))
+    assert not caution.is_alarm
+    assert "untrained" in caution.text
+
+
+def announcements(history):
+    watch = None
+    return [len((watch := watch or CollapseWatch(so_far)).update()) for so_far in growing(history)]
+
+
+def test_it_is_announced_once_and_again_after_a_recovery(written):
+    assert announcements(written(val={"z": {"rank": [25, 1.1, 1.0, 12, 1.0]}})) == [0, 1, 0, 0, 1]
+
+
+def test_a_dip_in_the_first_steps_is_not_announced_but_one_that_lasts_is(written):
+    steps = [0, 16, 64, 128]
+    assert announcements(written(steps=steps, val={"z": {"rank": [25, 1.1, 1.2, 9]}})) == [0, 0, 0, 0]
+    assert announcements(written(steps=steps, val={"z": {"rank": [25, 1.1, 1.2, 1.1]}})) == [0, 0, 0, 1]
+
+
+def test_the_watch_reads_each_measurement_once_and_ends_where_diagnose_does(written, monkeypatch):
+    history, read, columns, watch = written(val={"z": {"rank": [*FULL, *FALLING]}}), [], History.columns, None
+
+    def counting(self, start=0):
+        read.append(len(self) - start)
+        return columns(self, start)
+
+    for so_far in growing(history):
+        with monkeypatch.context() as patch:
+            patch.setattr(History, "columns", counting)
+            (watch := watch or CollapseWatch(so_far)).update()
+    assert read == [1] * 8
+    assert list(watch.collapsed.values()) == collapses(history)
