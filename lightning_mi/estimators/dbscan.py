@@ -51,7 +51,7 @@ class DBSCANEstimator(Estimator):
     def estimate(self, layer: Layer, eps: float = 0.0) -> dict[str, float]:
         """The quantities at radius `eps`. At 0, only copies of a point share a cluster."""
         geometry = layer.geometry
-        clusters, diameters = geometry.cut(eps)
+        clusters, diameters = layer.shared(("cut", eps), lambda: geometry.cut(eps))
         return {
             "log_clusters": math.log2(len(diameters)),
             "cluster_entropy": entropy_of_counts(np.where(diameters > 0, diameters, eps or 1.0)),

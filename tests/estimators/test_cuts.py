@@ -29,9 +29,10 @@ def test_every_radius_equals_dbscan(name, way, monkeypatch):
     t = CLOUDS[name]
     y = np.arange(len(t)) % 3
     layer = Layer(t, y, device=torch.device("cpu") if way == "torch" else None)
-    edges = layer.geometry.tree.lengths
+    edges, without_dendrogram = layer.geometry.tree.lengths, Layer(t, y, device=layer.device)
     radii = np.array([edges[0] / 2, *np.quantile(edges, [0.3, 0.8, 0.995, 1], method="lower")])
     for radius, found in zip(radii, cut_quantities(layer, radii), strict=True):
+        assert found == pytest.approx(DBSCANEstimator().estimate(without_dendrogram, radius), abs=1e-7)
         assert found == pytest.approx(DBSCANEstimator().estimate(layer, radius), abs=1e-7)
         if way == "kept":
             expected = slow_dbscan(t, y, radius)
