@@ -35,6 +35,7 @@ def points(
     eps: float | None = None,
     classes: Sequence[str] | None = None,
     split: str | None = None,
+    target: str | None = None,
     ax: GivenAxes = None,
 ) -> Figure:
     """A layer's activations from a run's snapshots, a panel an epoch.
@@ -50,6 +51,7 @@ def points(
         eps: The clusters' radius; by default that of the run's first DBSCAN estimator.
         classes: Names for the legend, in the labels' sorted order. By default classes are numbered from 0.
         split: By default "val" if there is one, else the first.
+        target: Whose classes are the colours; the main one's by default.
         ax: Axes to draw on, one an epoch. Three units are projected unless these are 3-D.
     """
     if by not in (None, "label", "cluster"):
@@ -60,7 +62,8 @@ def points(
     layer = select("layer", layer, (name for snapshot in stored for name in snapshot.layers))[0]
     given = [] if ax is None else list(np.ravel(np.array(ax, object)))
     chosen = _choose([snapshot for snapshot in stored if layer in snapshot.layers], epochs, len(given) or 4)
-    clouds = [_load(snapshot, layer, by, run.clock) for snapshot in chosen]
+    target = None if target is None else select("target", target, chosen[0].targets)[0]
+    clouds = [_load(snapshot, layer, by, run.clock, target) for snapshot in chosen]
     if by == "label" and clouds[0].y is None:
         raise ValueError("This run has no labels. Use by='cluster'.")
     radius = None
@@ -111,9 +114,9 @@ def _choose(stored: Sequence[Snapshot], epochs: Iterable[float] | None, count: i
     return [stored[np.abs(present - epoch).argmin()] for epoch in wanted]
 
 
-def _load(snapshot: Snapshot, layer: str, by: str | None, clock: str) -> Layer:
+def _load(snapshot: Snapshot, layer: str, by: str | None, clock: str, target: str | None) -> Layer:
     content = snapshot.load()
-    t, labels = content.layers[layer], content.labels
+    t, labels = content.layers[layer], content.labels if target is None else content.targets.get(target)
     try:
         if labels is not None and by != "cluster":
             # A row without a label has no colour.

@@ -16,12 +16,13 @@ from lightning_mi.figures.epochs import epoch_text, landmarks
 from lightning_mi.figures.lines import draw_ceilings, limits, log_if_wide
 from lightning_mi.figures.placing import tick_names
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import ABOUT_INPUT, Series, best, named, plane_axes
+from lightning_mi.figures.series import ABOUT_INPUT, CONDITIONAL, FLOOR_NAME, Series, best, named, plane_axes, targets_for
 from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL, GivenAxes
-from lightning_mi.figures.tracks import Track, build_tracks, clock_of, present_series
+from lightning_mi.figures.tracks import Track, axis_label, build_tracks, clock_of, present_series, tracks_for
 from lightning_mi.history.selecting import Names, select
 
 _MOMENTS = 4
+_FLOOR: dict[str, Any] = {"lw": 1.0, "ls": (0, (6, 1.5, 1, 1.5, 1, 1.5))}
 _LETTER_INCHES, _TICK_INCHES = 0.065, 0.14
 
 
@@ -32,6 +33,7 @@ def depth(
     epochs: float | Iterable[float] | None = None,
     layers: Names = None,
     splits: Names = None,
+    target: Names = None,
     ax: GivenAxes = None,
 ) -> Figure:
     """A panel a series against the layers in execution order, with a line a moment.
@@ -40,15 +42,19 @@ def depth(
         history: A History or a log folder; a list of them, for a mean over seeds; or a mapping from
             names to either. Models with different layers are drawn against relative depth.
         series: Such as "decoder/i_ty" or "layer/scale". By default the plane's two series, the accuracy and
-            the effective rank; on a single given axes, the first of those.
+            the effective rank, or in its place a further target's conditional information; on a single given axes,
+            the first of those.
         epochs: The nearest measurement to each is drawn; steps, in a History whose clock is "step". By default
-            up to four from the first to the last, or only the last where splits or experiments are compared.
+            up to four from the first to the last, or only the last where splits, targets or experiments are compared.
         layers: Names or globs; all by default.
         splits: Names or globs; all by default.
+        target: Names or globs, such as "*"; the main one by default. Each has its own line.
         ax: Axes to draw on, one a series.
     """
-    tracks, notes = build_tracks(history, splits)
+    series = series if series is None or isinstance(series, str) else list(series)
+    tracks, notes = build_tracks(history, splits, targets_for(series, target))
     chosen = _choose(present_series(tracks), series, single=isinstance(ax, Axes))
+    tracks = [track for track in tracks if any(track in tracks_for(tracks, one) for one in chosen)]
     shown = select("layer", layers, (name for track in tracks for one in chosen for name in track.layers(one)))
     orders = [[name for name in track.order(chosen) if name in shown] for track in tracks]
     longest = max(orders, key=len)
@@ -60,14 +66,17 @@ def depth(
     lines = _Lines(tracks, [_moments(track, epochs, alone=len(tracks) == 1) for track in tracks])
     below = 0.0
     for number, (panel, one) in enumerate(zip(axes, chosen, strict=True)):
+        having = tracks_for(tracks, one)
         for track, order in zip(tracks, orders, strict=True):
             places = np.linspace(0, 1, len(order)) if names is None else np.array(list(map(names.index, order)))
-            lines.draw(panel, track, one, dict(zip(order, places, strict=True)))
+            if track in having:
+                is_shared = len(having) == 1 < len({other.target for other in tracks}) and not one.needs_target
+                lines.draw(panel, track, one, dict(zip(order, places, strict=True)), is_shared)
         is_lowest = ax is not None or number >= len(chosen) - columns
-        style.dress(panel, ("Layer" if names else "Relative depth") * is_lowest, one.label)
+        style.dress(panel, ("Layer" if names else "Relative depth") * is_lowest, axis_label(having, one))
         if one.in_bits:
             low, high = panel.dataLim.intervaly
-            panel.set_ylim(limits(low, high, draw_ceilings(panel, tracks, one)))
+            panel.set_ylim(limits(low, high, draw_ceilings(panel, having, one)))
         else:
             log_if_wide(panel)
         if names:
@@ -105,11 +114,19 @@ class _Lines:
     def entries(self) -> list[tuple[Artist, str]]:
         return [(handle, label) for label, handle in self._keys.items()]
 
-    def draw(self, ax: Axes, track: Track, series: Series, places: dict[str, float]) -> None:
-        """Firm through the values that can be believed, and faint with rings elsewhere."""
+    def draw(self, ax: Axes, track: Track, series: Series, places: dict[str, float], is_shared: bool) -> None:
+        """Firm through the values that can be believed, and faint with rings elsewhere.
+
+        A line that all targets share takes no target's colour.
+        """
         having = [name for name in places if name in track.layers(series)]
         x, curves = np.array([places[name] for name in having]), [track.curve(name, series) for name in having]
-        for k, look in self._looks[track].items() if having else ():
+        floor = track.floor(series)
+        for k, own in self._looks[track].items() if having else ():
+            look = own | {"color": "#222222"} if is_shared and len(self._looks[track]) == 1 else own
+            if floor and floor.values[k] > 0:
+                ax.axhline(floor.values[k], color=look["color"], label=FLOOR_NAME, **_FLOOR)
+                self._keys[FLOOR_NAME] = Line2D([], [], color=GREY, **_FLOOR)
             values, marked = np.array([c.values[k] for c in curves]), np.array([c.saturated[k] for c in curves])
             label = f"{track.clock} {epoch_text(track.epochs[k])}"
             ax.plot(x, np.where(marked, np.nan, values), marker="o", ms=3.2, lw=1.3, label=label, **look)
@@ -128,7 +145,7 @@ class _Lines:
 
 def _choose(present: Sequence[Series], series: str | Iterable[str] | None, single: bool) -> list[Series]:
     if series is None:
-        usual = [*plane_axes(present), best(present, ["accuracy"]), best(present, ["effective_rank"])]
+        usual = [*plane_axes(present), best(present, ["accuracy"]), best(present, [CONDITIONAL, "effective_rank"])]
         chosen = ([one for one in usual if one] or [*present[:1]])[: 1 if single else None]
     else:
         names = [series] if isinstance(series, str) else series

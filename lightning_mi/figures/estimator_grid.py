@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 from lightning_mi.figures.lines import Pen, draw_ceilings, limits
 from lightning_mi.figures.placing import short_names
 from lightning_mi.figures.runs import Runs, estimator_settings, map_runs
-from lightning_mi.figures.series import Series, setting_label
+from lightning_mi.figures.series import Series, setting_label, targets_for
 from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
-from lightning_mi.figures.tracks import Track, build_tracks, present_series
+from lightning_mi.figures.tracks import Track, axis_label, build_tracks, present_series, tracks_for
 from lightning_mi.history import History
 from lightning_mi.history.selecting import Names, select
 
@@ -35,6 +35,7 @@ def grid(
     eps_factor: float | Iterable[float] | None = None,
     layers: Names = None,
     splits: Names = None,
+    target: Names = None,
     ax: GivenAxes = None,
 ) -> Figure:
     """A row for each kind of estimator and a column for each layer, with a line a radius or bin size.
@@ -49,10 +50,13 @@ def grid(
             and 2, if the run has no other radius.
         layers: Names or globs; all by default.
         splits: Names or globs; all by default, each with its own dashes.
+        target: Names or globs; the main one by default. Each has its own dashes.
         ax: Axes to draw on, row by row.
     """
     factors = list(eps_factor) if isinstance(eps_factor, Iterable) else eps_factor
-    tracks, notes = build_tracks(map_runs(history, lambda run: _with_radii(run, factors)), splits)
+    quantities = quantities if quantities is None or isinstance(quantities, str) else list(quantities)
+    runs = map_runs(history, lambda run: _with_radii(run, factors))
+    tracks, notes = build_tracks(runs, splits, targets_for(quantities, target))
     present = [series for series in present_series(tracks) if series.in_bits and not series.is_companion]
     if not present:
         raise ValueError("There is nothing to draw: the history has no estimates.")
@@ -70,14 +74,15 @@ def grid(
         for panel, layer in zip(row, shown, strict=True):
             pen.scale.apply(panel, most=4)
             for series, colour in zip(variants, palette, strict=True):
-                for track in tracks:
+                for track in tracks_for(tracks, series):
                     pen.series(panel, track, layer, series, colour)
         low, high = min(panel.dataLim.y0 for panel in row), max(panel.dataLim.y1 for panel in row)
         last = number == len(rows) - 1
         for column, panel in enumerate(row):
-            ceiling = draw_ceilings(panel, tracks, variants[0], named=column == 0)
+            ceiling = draw_ceilings(panel, tracks_for(tracks, variants[0]), variants[0], named=column == 0)
             panel.set_ylim(limits(low, high, ceiling, 0.17))
-            label = f"{kind}\n{variants[0].symbol} (bits)" if column == 0 else ""
+            about = axis_label(tracks, variants[0]).removeprefix(variants[0].label)
+            label = f"{kind}\n{variants[0].symbol} (bits){about}" if column == 0 else ""
             dress(panel, pen.clock if last else "", label, titles[column] if number == 0 else "")
             panel.tick_params(labelleft=column == 0, labelbottom=last)
         labels = _labels(tracks, variants)

@@ -10,9 +10,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from lightning_mi.figures.epochs import EpochScale
-from lightning_mi.figures.series import Series
-from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL, plain_log_ticks, saturated_key
+from lightning_mi.figures.series import FLOOR_NAME, Series
+from lightning_mi.figures.style import DASHES, FLOOR_COLOUR, GREY, PLAIN, SMALL, plain_log_ticks, saturated_key
 from lightning_mi.figures.tracks import Curve, Track, clock_of
+
+FLOOR_LOOK: dict[str, Any] = {"color": FLOOR_COLOUR, "lw": 0.9, "marker": "x", "ms": 4, "mew": 0.8}
 
 
 class Pen:
@@ -36,6 +38,13 @@ class Pen:
             ax.plot(track.epochs, track.curve(layer, baseline).values, color=colour, lw=0.8, ls=":")
             self._keys["shuffled labels"] = Line2D([], [], color=GREY, lw=0.8, ls=":")
 
+    def floor(self, ax: Axes, track: Track, series: Series) -> None:
+        """What the model's own loss proves, if the series is an I(T;Y)."""
+        if floor := track.floor(series):
+            look = FLOOR_LOOK | {"ls": self._dashes(track), "markevery": self._sparse(floor.epochs, 8).tolist()}
+            ax.plot(floor.epochs, floor.values.clip(0), label=FLOOR_NAME, **look)
+            self._keys[FLOOR_NAME] = Line2D([], [], **FLOOR_LOOK)
+
     def curve(self, ax: Axes, track: Track, curve: Curve, colour: str, label: str) -> None:
         """A firm line through the values that can be believed, and a faint one with rings elsewhere."""
         epochs, values = curve.epochs, curve.values
@@ -51,11 +60,13 @@ class Pen:
         flagged = np.flatnonzero(curve.saturated & ~np.isnan(values))
         if len(flagged):
             ax.plot(epochs, values, lw=0.8, alpha=0.45, zorder=1.8, **style)
-            # Late measurements crowd on a log axis, where rings would merge into a solid line.
-            slots = np.floor(28 * np.asarray(self.scale.norm(epochs[flagged])))
-            rings = flagged[np.unique(slots, return_index=True)[1]]
+            rings = flagged[self._sparse(epochs[flagged], 28)]
             ax.plot(epochs[rings], values[rings], "o", ms=3.2, mfc="white", mec=colour, mew=0.7)
             self._keys["saturated"] = saturated_key()[0]
+
+    def _sparse(self, epochs: np.ndarray, most: int) -> np.ndarray:
+        """Where to put marks. Late measurements crowd on a log axis, where marks would merge into a solid line."""
+        return np.unique(np.floor(most * np.asarray(self.scale.norm(epochs))), return_index=True)[1]
 
     def _dashes(self, track: Track) -> Any:
         return DASHES[self.tracks.index(track) % len(DASHES)]
@@ -65,21 +76,27 @@ def draw_ceilings(
     ax: Axes, tracks: Sequence[Track], series: Series, *, upright: bool = False, named: bool = True
 ) -> float:
     """Draw a series' ceilings, and return the highest; 0 if it has none."""
-    ceilings = sorted({ceiling for track in tracks if (ceiling := track.ceiling(series))}, key=lambda c: c[1])
-    for _, value in ceilings:
+    several = series.needs_target and len({track.target for track in tracks}) > 1
+    ceilings: dict[str, set[float]] = {}
+    for track in tracks:
+        if ceiling := track.ceiling(series):
+            ceilings.setdefault(f"H({track.target})" if several else ceiling[0], set()).add(ceiling[1])
+    for value in sorted({value for values in ceilings.values() for value in values}):
         (ax.axvline if upright else ax.axhline)(value, color=GREY, lw=0.6, ls=(0, (5, 3)), zorder=1)
-    if not ceilings:
-        return 0.0
-    name, value = ceilings[-1]
-    if named:
-        text = f"{name} = {value:.2f}" if value - ceilings[0][1] < 0.005 else name
-        style: dict[str, Any] = {"fontsize": SMALL, "color": GREY, "va": "bottom", **PLAIN}
+    top = max(map(max, ceilings.values()), default=0.0)
+    # Ceilings that lie close together share one text.
+    texts: dict[float, list[str]] = {}
+    for name, values in sorted(ceilings.items(), key=lambda entry: -max(entry[1])) if named else ():
+        height = next((other for other in texts if other - max(values) < 0.1 * top), max(values))
+        texts.setdefault(height, []).append(f"{name} = {max(values):.2f}" if np.ptp([*values]) < 0.005 else name)
+    style: dict[str, Any] = {"fontsize": SMALL, "color": GREY, "va": "bottom", **PLAIN}
+    for height, names in texts.items():
         if upright:
             place = ax.get_xaxis_transform()
-            ax.annotate(text, (value, 0), (3, 4), place, "offset points", rotation=90, **style)
+            ax.annotate(", ".join(names), (height, 0), (3, 4), place, "offset points", rotation=90, **style)
         else:
-            ax.annotate(text, (0, value), (4, 2), ax.get_yaxis_transform(), "offset points", **style)
-    return value
+            ax.annotate(", ".join(names), (0, height), (4, 2), ax.get_yaxis_transform(), "offset points", **style)
+    return top
 
 
 def log_if_wide(ax: Axes) -> None:

@@ -15,11 +15,11 @@ from lightning_mi.figures import style
 from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.lines import draw_ceilings, limits
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import Series, plane_axes
+from lightning_mi.figures.series import CONDITIONAL, FLOOR_NAME, Series, plane_axes, targets_for
 from lightning_mi.figures.style import GivenAxes
-from lightning_mi.figures.tracks import Track, build_tracks, clock_of, present_series
+from lightning_mi.figures.tracks import Track, axis_label, build_tracks, clock_of, present_series
 from lightning_mi.figures.training_curves import draw_curves
-from lightning_mi.figures.trajectories import BAND, MARKERS, Trajectory, name_ends
+from lightning_mi.figures.trajectories import BAND, MARKERS, Floor, Trajectory, name_ends
 from lightning_mi.history.selecting import Names, select
 
 _PANEL = (4.4, 3.5)
@@ -32,6 +32,7 @@ def plane(
     *,
     layers: Names = None,
     splits: Names = None,
+    target: Names = None,
     ax: GivenAxes = None,
 ) -> Figure:
     """I(T;Y) against I(X;T): a trajectory a layer, coloured by epoch. Without labels, I(X;T) against epoch.
@@ -45,9 +46,10 @@ def plane(
             otherwise "decoder/i_ty".
         layers: Names or globs; all by default.
         splits: Names or globs; all by default.
-        ax: Axes to draw on. Splits and named experiments get a panel each, or share a single given one.
+        target: Names or globs; the main one by default.
+        ax: Axes to draw on. Splits, targets and experiments get a panel each, or share a single given one.
     """
-    tracks, notes = build_tracks(history, splits)
+    tracks, notes = build_tracks(history, splits, targets_for([x, y], target))
     present = present_series(tracks)
     across, up = plane_axes(present, x, y)
     if across and up:
@@ -66,6 +68,7 @@ def animate_plane(
     *,
     layers: Names = None,
     splits: Names = None,
+    target: Names = None,
     frames: int = 60,
     ax: GivenAxes = None,
 ) -> FuncAnimation:
@@ -73,7 +76,7 @@ def animate_plane(
 
     The other arguments are those of `plane`. Write it with `.save("plane.gif")`.
     """
-    tracks, notes = build_tracks(history, splits)
+    tracks, notes = build_tracks(history, splits, targets_for([x, y], target))
     across, up = plane_axes(present_series(tracks), x, y)
     if not (across and up):
         raise ValueError("An animation needs I(X;T) and I(T;Y), and this history lacks one. Use curves().")
@@ -94,7 +97,8 @@ def animate_plane(
 
 def _draw(
     tracks: Sequence[Track], notes: Sequence[str], x: Series, y: Series, layers: Names, ax: GivenAxes
-) -> tuple[Figure, list[Axes], list[Trajectory]]:
+) -> tuple[Figure, list[Axes], list[Trajectory | Floor]]:
+    tracks = [track for track in tracks if y in track.series or y.quantity != CONDITIONAL]
     shown = select("layer", layers, (name for track in tracks for name in track.layers(x)))
     groups = [list(tracks)] if isinstance(ax, Axes) else [[track] for track in tracks]
     figure, axes = style.panels(ax, len(groups), 2 if len(groups) == 4 else 3, _PANEL)
@@ -110,6 +114,12 @@ def _draw(
     ]
     every = [trajectory for some in drawn for trajectory in some]
     extent = np.concatenate([np.zeros((1, 2)), *(t.points + sign * t.reach for t in every for sign in (-1, 1))])
+    floors = [
+        Floor(panel, floor, kind)
+        for panel, group in zip(axes, groups, strict=True)
+        for kind, track in enumerate(group)
+        if (floor := track.floor(y))
+    ]
     tops = [
         (draw_ceilings(panel, group, x, upright=True), draw_ceilings(panel, group, y))
         for panel, group in zip(axes, groups, strict=True)
@@ -117,10 +127,11 @@ def _draw(
     (left, bottom), (right, top), ceiling = extent.min(0), extent.max(0), np.max(tops, 0)
     for panel, group, some, own_ceilings in zip(axes, groups, drawn, tops, strict=True):
         panel.set(xlim=limits(left, right, ceiling[0], 0.07), ylim=limits(bottom, top, ceiling[1]))
-        style.dress(panel, x.label, y.label, group[0].label if len(group) == 1 else "")
+        style.dress(panel, axis_label(group, x), axis_label(group, y), group[0].label if len(group) == 1 else "")
         inches = np.array(_PANEL) - 0.2 if ax is None else np.array(panel.bbox.size) / figure.dpi * [0.85, 1]
         name_ends(panel, some, 72 * inches, np.array(own_ceilings))
     keys = _keys(tracks, every, overlaid=len(groups) < len(tracks))
+    keys += [(Line2D([], [], color=style.FLOOR_COLOUR, lw=0.9), FLOOR_NAME)] if floors else []
     if ax is None:
         style.legend(figure, keys, loc="outside lower center", ncols=2)
     else:
@@ -130,7 +141,7 @@ def _draw(
     bar.set_ticks(ticks, labels=labels)
     bar.minorticks_off()
     style.annotate(figure, axes, notes, ax is None)
-    return figure, axes, every
+    return figure, axes, [*every, *floors]
 
 
 def _keys(tracks: Sequence[Track], trajectories: Sequence[Trajectory], overlaid: bool) -> list[tuple[Artist, str]]:

@@ -79,9 +79,10 @@ def obstacle(first: History, second: History, split: str) -> str | None:
         return f"no {first.clock}s in common"
     if ours.num_samples != theirs.num_samples:
         return f"n = {theirs.num_samples:,} against {ours.num_samples:,}"
-    entropies: Any = ours.label_entropy, theirs.label_entropy
     # Two probes of one data set differ a little in H(Y).
-    if entropies[0] != entropies[1] and (None in entropies or max(entropies) - min(entropies) > 0.2):
+    if list(ours.targets) != list(theirs.targets) or any(
+        abs(bits - theirs.targets[name]) > 0.2 for name, bits in ours.targets.items()
+    ):
         return "other labels"
     if ours.widths != theirs.widths:
         return "other layers"

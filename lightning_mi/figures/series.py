@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lightning_mi.history.selecting import Names
 from lightning_mi.quantities import BITS, RESERVED_NAMES, declared, lineage
 
 ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
+CLUSTER_PROXIES = ("log_clusters", "cluster_entropy")
+CONDITIONAL = "i_ty_conditional"
 _PREFERRED = ("kernel", "decoder", "dbscan_sweep", "dbscan", "binning")
 
 
@@ -22,6 +25,11 @@ class Series(NamedTuple):
     def in_bits(self) -> bool:
         """False for scales, norms and the like."""
         return declared(*self).unit == BITS
+
+    @property
+    def needs_target(self) -> bool:
+        """Whether it has other values for each target."""
+        return declared(*self).needs_target
 
     @property
     def unit(self) -> str:
@@ -43,12 +51,18 @@ class Series(NamedTuple):
         if self.estimator in RESERVED_NAMES:
             return self.symbol
         name = self.symbol if self.estimator == declared(*self).source else f"{self.symbol}, {self.estimator}"
+        name = "I(T;Y | main target)" if self.quantity == CONDITIONAL and name == self.symbol else name
         return name + (f" ({self.unit})" if self.unit else "")
 
     @property
     def is_companion(self) -> bool:
         """Whether it is an error bar or a baseline, which is drawn with its quantity and not alone."""
         return self.quantity.endswith(("_low", "_high")) or self.quantity in ("i_ty_chance", "i_ty_shuffled")
+
+
+# H(Y) less the model's own cross-entropy. It is filed under the layer "model", which is no layer of activations.
+FLOOR = Series("loss", "i_ty_floor")
+FLOOR_NAME = "proved by the model's loss"
 
 
 def named(name: str, present: Sequence[Series], quantities: Iterable[str] = ()) -> Series:
@@ -58,6 +72,12 @@ def named(name: str, present: Sequence[Series], quantities: Iterable[str] = ()) 
         if Series(estimator, wanted) in present:
             return Series(estimator, wanted)
     raise ValueError(f"There is no series {name!r} to draw here. There are: {', '.join(map(str, present))}.")
+
+
+def targets_for(names: str | Iterable[str | None] | None, target: Names) -> Names:
+    """The targets to draw some series for. The main one has no conditional information, so that needs them all."""
+    listed = [names] if isinstance(names, str) else names or ()
+    return "*" if target is None and any(name and name.endswith(CONDITIONAL) for name in listed) else target
 
 
 def best(present: Sequence[Series], quantities: Iterable[str]) -> Series | None:

@@ -24,6 +24,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 FONT_SIZE = 9
 SMALL = 8
 GREY = "#555555"
+FLOOR_COLOUR = "#B2182B"
 DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2, 1)), (0, (8, 2)))
 # Viridis without its palest end, where a hollow marker would vanish.
 EPOCH_COLOURS = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.93, 256)))

@@ -1,4 +1,4 @@
-"""Tracks, the data behind every figure: one split of one run, or its mean over seeds."""
+"""Tracks, the data behind every figure: one split and target of one run, or their mean over seeds."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_mi.figures.runs import Runs, estimator_settings, load_runs, obstacle
-from lightning_mi.figures.series import ABOUT_INPUT, Series
+from lightning_mi.figures.series import ABOUT_INPUT, FLOOR, Series
 from lightning_mi.history import History
 from lightning_mi.history.selecting import Names, select
+from lightning_mi.quantities import ONLY_TARGET
 
 _BOTH_CLOCKS = "Epoch or step"
 
@@ -25,18 +26,19 @@ class Curve:
 
 
 class Track:
-    """One split of runs that can be averaged.
+    """One split of runs that can be averaged, with the series of one target and those that need none.
 
     Runs are interpolated at the epochs of the one that ends first, so that every point is a mean over
     all of them. A mean is saturated where any run is. Runs of one measurement each are averaged whenever it was.
     """
 
-    def __init__(self, runs: Mapping[str, History], split: str, label: str = "") -> None:
+    def __init__(self, runs: Mapping[str, History], split: str, label: str = "", target: str | None = None) -> None:
         self.runs, self.split, self.label = dict(runs), split, label
-        self._tables = [_Columns(history, split) for history in runs.values()]
         facts = [history.splits[split] for history in runs.values()]
+        self.target = next(iter(facts[0].targets), None) if target is None else target
+        self._tables = [_Columns(history, split, self.target) for history in runs.values()]
         self.num_samples: int = facts[0].num_samples
-        entropies = [entry.label_entropy for entry in facts]
+        entropies = [entry.targets.get(self.target or "") for entry in facts]
         self.label_entropy = None if None in entropies else float(np.mean(np.array(entropies)))
         self.widths = facts[0].widths
         self.settings = estimator_settings(next(iter(runs.values())))
@@ -44,7 +46,9 @@ class Track:
         start = max(table.epochs[0] for table in self._tables)
         self.epochs = shortest[shortest >= min(start, shortest[-1])]
         self.clock = next(iter(runs.values())).clock
-        self._keys = [key for key in self._tables[0].places if all(key in t.places for t in self._tables)]
+        shared = [key for key in self._tables[0].places if all(key in t.places for t in self._tables)]
+        self._keys = [key for key in shared if key[1] != FLOOR]
+        self._floor = next((key for key in shared if key[1] == FLOOR), None)
         self.series = list(dict.fromkeys(series for _, series in self._keys))
 
     def layers(self, series: Series) -> list[str]:
@@ -70,6 +74,13 @@ class Track:
             return Curve(self.epochs, np.mean(values, 0), np.any(flags, 0), np.std(values, 0, ddof=1))
         high = self._tables[0].at(self.epochs, layer, Series(series.estimator, f"{series.quantity}_high"))[0]
         return Curve(self.epochs, values[0], flags[0], None if np.isnan(high).all() else high - values[0])
+
+    def floor(self, series: Series | None = None) -> Curve | None:
+        """What the model's own loss proves of I(T;Y), if that was recorded and `series`, if given, is an I(T;Y).
+
+        It is below 0 where the model does worse than the classes' shares alone, and then proves nothing.
+        """
+        return self.curve(*self._floor) if self._floor and (series is None or series.quantity == "i_ty") else None
 
     def loss(self) -> Curve | None:
         """The training loss, if every run recorded it."""
@@ -97,15 +108,15 @@ class Track:
 
 
 class _Columns:
-    """One split of a History as a column a series."""
+    """One split of a History as a column for each series of one target, or of none."""
 
-    def __init__(self, history: History, split: str) -> None:
+    def __init__(self, history: History, split: str, target: str | None) -> None:
         series, *arrays = history.columns()
         epochs = np.array([moment.epoch for moment in history.moments])
         order = np.argsort(epochs, kind="stable")
         self.epochs = epochs[order]
         self._values, self._flags = (array[order] for array in arrays)
-        self.places = {(k[1], Series(*k[2:4])): place for place, k in enumerate(series) if k[0] == split}
+        self.places = {(k[1], Series(*k[2:4])): place for place, k in enumerate(series) if k[0] == split and k[4] in ("", target)}
 
     def at(self, epochs: np.ndarray, layer: str, series: Series) -> tuple[np.ndarray, np.ndarray]:
         place = self.places.get((layer, series))
@@ -117,7 +128,7 @@ class _Columns:
         return np.interp(epochs, self.epochs, values), np.interp(epochs, self.epochs, flags) > 0
 
 
-def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[str]]:
+def build_tracks(runs: Runs, splits: Names = None, targets: Names = None) -> tuple[list[Track], list[str]]:
     """The tracks of a figure, and sentences about what could not be averaged or compared.
 
     Runs in a list are seeds of one experiment, and a mapping names experiments to set side by side.
@@ -125,6 +136,8 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
     groups = {str(k): load_runs(v) for k, v in runs.items()} if isinstance(runs, Mapping) else {"": load_runs(runs)}
     present = [split for group in groups.values() for run in group.values() for split in run.splits]
     chosen = select("split", splits, present)
+    known = [name for group in groups.values() for run in group.values() for name in _targets_of(run, chosen)]
+    wanted = None if targets is None else select("target", targets, known)
     tracks, notes = [], []
     for title, group in groups.items():
         for split in chosen:
@@ -135,13 +148,38 @@ def build_tracks(runs: Runs, splits: Names = None) -> tuple[list[Track], list[st
                     cohort_name(cohort) if len(cohort) < len(group) else "",
                     split if len(chosen) > 1 else "",
                 ]
-                tracks.append(Track(cohort, split, ", ".join(filter(None, parts))))
+                own = _targets_of(next(iter(cohort.values())), [split])
+                for target in (own[:1] or [""]) if wanted is None else [name for name in wanted if name in own]:
+                    label = ", ".join(filter(None, [*parts, target * (len(wanted or ()) > 1)]))
+                    tracks.append(Track(cohort, split, label, target or None))
             notes += cohort_notes(cohorts, split)
     notes += size_notes(tracks, notes)
     if clock_of(tracks) == _BOTH_CLOCKS and any(len(track.epochs) > 1 for track in tracks):
         by_steps = cohort_name(track.label for track in tracks if track.clock == "step")
         notes.append(f"The time of {by_steps} is in steps, and that of the others in epochs.")
     return tracks, list(dict.fromkeys(notes + [note for track in tracks for note in ending_notes(track)]))
+
+
+def _targets_of(history: History, splits: Iterable[str]) -> list[str]:
+    facts = history.splits
+    return [name for split in splits if split in facts for name in facts[split].targets]
+
+
+def tracks_for(tracks: Sequence[Track], series: Series) -> list[Track]:
+    """The tracks that have a series. One that needs no target is the same for all targets, and counts once."""
+    distinct: dict[tuple[object, ...], Track] = {}
+    for track in tracks:
+        if series in track.series:
+            key = *map(id, track.runs.values()), track.split, series.needs_target and track.target
+            distinct.setdefault(key, track)
+    return list(distinct.values())
+
+
+def axis_label(tracks: Sequence[Track], series: Series) -> str:
+    """A series' label, which says what Y is if all tracks are about one target that has a name."""
+    targets = {track.target for track in tracks_for(tracks, series)}
+    is_named = series.needs_target and len(targets) == 1 and not targets & {None, ONLY_TARGET}
+    return f"{series.label}\nY = {targets.pop()}" if is_named else series.label
 
 
 def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, History]]:

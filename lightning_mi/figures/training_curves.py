@@ -8,9 +8,9 @@ from matplotlib.lines import Line2D
 
 from lightning_mi.figures.lines import Pen, draw_ceilings, limits, log_if_wide
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import ABOUT_INPUT, Series, best, named, plane_axes
+from lightning_mi.figures.series import ABOUT_INPUT, CLUSTER_PROXIES, Series, best, named, plane_axes, targets_for
 from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
-from lightning_mi.figures.tracks import Track, build_tracks, present_series
+from lightning_mi.figures.tracks import Track, axis_label, build_tracks, present_series, tracks_for
 from lightning_mi.history.selecting import Names, select
 
 
@@ -20,6 +20,7 @@ def curves(
     *,
     layers: Names = None,
     splits: Names = None,
+    target: Names = None,
     ax: GivenAxes = None,
 ) -> Figure:
     """A panel a series against epoch on a log axis, with a line a layer.
@@ -31,19 +32,20 @@ def curves(
             series, DBSCAN's cluster count and the loss; on a single given axes, the first of those.
         layers: Names or globs; all by default.
         splits: Names or globs; all by default, each with its own dashes.
+        target: Names or globs; the main one by default. Each has its own dashes.
         ax: Axes to draw on, one a series.
     """
-    tracks, notes = build_tracks(history, splits)
+    names = None if series is None else [series] if isinstance(series, str) else list(series)
+    tracks, notes = build_tracks(history, splits, targets_for(names, target))
     present = present_series(tracks)
     has_loss = any(track.loss() for track in tracks)
     chosen: list[Series | None]
-    if series is None:
+    if names is None:
         clusters = best([s for s in present if s.estimator != "dbscan_sweep"], ["log_clusters"])
         chosen = [s for s in dict.fromkeys([*plane_axes(present), clusters]) if s] or [*present[:1]]
         chosen += [None] if has_loss else []
         chosen = chosen[:1] if isinstance(ax, Axes) else chosen
     else:
-        names = [series] if isinstance(series, str) else list(series)
         if "loss" in names and not has_loss:
             raise ValueError("This history has no loss. Leave 'loss' out of series.")
         chosen = [None if name == "loss" else named(name, present, [*ABOUT_INPUT, "i_ty"]) for name in names]
@@ -61,22 +63,24 @@ def draw_curves(
     palette = dict(zip(every, colours(len(every)), strict=True))
     size = (4.4, 3.0) if len(chosen) == 1 else (3.2, 2.1)
     figure, axes = panels(ax, len(chosen), 3 if len(chosen) == 3 else 2, size)
-    pen = Pen(tracks)
+    pen = Pen([track for track in tracks if any(one is None or track in tracks_for(tracks, one) for one in chosen)])
     for panel, series in zip(axes, chosen, strict=True):
         pen.scale.apply(panel)
         if series is None:
             _draw_loss(panel, pen)
             continue
-        for track in tracks:
+        having = tracks_for(tracks, series)
+        for track in having:
             for layer in track.layers(series):
                 if layer in shown:
                     pen.series(panel, track, layer, series, palette[layer])
-        dress(panel, pen.clock, series.label)
+            pen.floor(panel, track, series)
+        dress(panel, pen.clock, axis_label(having, series))
         if series.in_bits:
             low, high = panel.dataLim.intervaly
-            ceiling = draw_ceilings(panel, tracks, series)
+            ceiling = draw_ceilings(panel, having, series)
             # The cluster proxies start a bit below their ceiling, and seldom come near 0.
-            floor = max(0, ceiling - 2) if series.quantity in ("log_clusters", "cluster_entropy") else 0
+            floor = max(0, ceiling - 2) if series.quantity in CLUSTER_PROXIES else 0
             panel.set_ylim(limits(low, high, ceiling, floor=floor))
         else:
             log_if_wide(panel)

@@ -10,7 +10,8 @@ from matplotlib.text import Annotation
 
 from lightning_mi.figures.epochs import EpochScale
 from lightning_mi.figures.placing import place_names, short_names
-from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL
+from lightning_mi.figures.series import FLOOR_NAME
+from lightning_mi.figures.style import DASHES, FLOOR_COLOUR, GREY, PLAIN, SMALL
 from lightning_mi.figures.tracks import Curve
 
 MARKERS = "o^sDv"
@@ -64,6 +65,20 @@ class Trajectory:
         )
         band.set(facecolor=BAND, linewidth=0, zorder=0.5)
         ax.add_collection(band, autolim=False)
+
+
+class Floor:
+    """What the model's own loss proves, as a line across the plane. It is absent while the loss proves nothing."""
+
+    def __init__(self, ax: Axes, curve: Curve, kind: int) -> None:
+        self._curve, dashes = curve, DASHES[kind % len(DASHES)]
+        self._line = ax.axhline(0, color=FLOOR_COLOUR, lw=0.9, ls=dashes, zorder=1.5, label=FLOOR_NAME)
+        self.show(np.inf)
+
+    def show(self, epoch: float) -> None:
+        """Draw it as it was at an epoch."""
+        bits = np.array([np.nan, *self._curve.values[self._curve.epochs <= epoch]])[-1]
+        self._line.set(ydata=[bits, bits], visible=bool(bits > 0))
 
 
 def name_ends(ax: Axes, trajectories: Sequence[Trajectory], room: np.ndarray, ceilings: np.ndarray) -> None:
