@@ -95,7 +95,8 @@ def analyze(
     )
     history = History(settings | suite.settings())
     history.settings["estimators"] += copied
-    history.clock = live.history.clock if live else history.clock
+    if live:
+        history.clock, history.experiment = live.history.clock, live.history.experiment
     moments = [list(group) for _, group in groupby(stored, lambda part: part.moment)]
     if live:
         live.warn_of_gaps(len(moments))

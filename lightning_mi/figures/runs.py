@@ -1,4 +1,4 @@
-"""The runs that a figure is given: loading and naming them, and telling which can be averaged."""
+"""The runs that a figure is given: loading and naming them."""
 
 import os
 import posixpath
@@ -67,33 +67,6 @@ def _names(histories: list[History]) -> list[str]:
 def estimator_settings(history: History) -> dict[str, dict[str, Any]]:
     """The descriptions of a run's estimators, by name."""
     return {entry["name"]: entry for entry in history.settings.get("estimators", [])}
-
-
-def obstacle(first: History, second: History, split: str) -> str | None:
-    """What `second` has that keeps its split from being averaged with `first`'s, or None."""
-    ours, theirs = first.splits[split], second.splits[split]
-    if first.clock != second.clock:
-        return f"it counts {second.clock}s, not {first.clock}s"
-    spans = [(run.moments[0].epoch, run.moments[-1].epoch) for run in (first, second)]
-    if max(len(first), len(second)) > 1 and max(start for start, _ in spans) > min(end for _, end in spans):
-        return f"no {first.clock}s in common"
-    if ours.num_samples != theirs.num_samples:
-        return f"n = {theirs.num_samples:,} against {ours.num_samples:,}"
-    # Two probes of one data set differ a little in H(Y).
-    if list(ours.targets) != list(theirs.targets) or any(
-        abs(bits - theirs.targets[name]) > 0.2 for name, bits in ours.targets.items()
-    ):
-        return "other labels"
-    if ours.widths != theirs.widths:
-        return "other layers"
-    if estimator_settings(first) != estimator_settings(second):
-        return "other estimator settings"
-    # A run of format 1 has kept its first radius under the same settings.
-    for layer in ours.widths:
-        one, other = first.calibrations(split, layer), second.calibrations(split, layer)
-        if any(one[name].keys() != other[name].keys() for name in one.keys() & other.keys()):
-            return "another rule for the radius"
-    return None
 
 
 def one_split(history: History, split: str | None) -> str:

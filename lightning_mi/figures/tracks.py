@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_mi.figures.runs import Runs, estimator_settings, load_runs, obstacle
+from lightning_mi.figures.experiments import cohort_name, cohort_notes, cohorts_of
+from lightning_mi.figures.runs import Runs, estimator_settings, load_runs
 from lightning_mi.figures.series import ABOUT_INPUT, FLOOR, Series
 from lightning_mi.history import History
 from lightning_mi.history.selecting import Names, select
@@ -131,7 +132,7 @@ class _Columns:
 def build_tracks(runs: Runs, splits: Names = None, targets: Names = None) -> tuple[list[Track], list[str]]:
     """The tracks of a figure, and sentences about what could not be averaged or compared.
 
-    Runs in a list are seeds of one experiment, and a mapping names experiments to set side by side.
+    Those runs of a list that are seeds of one experiment give a mean. A mapping names experiments.
     """
     groups = {str(k): load_runs(v) for k, v in runs.items()} if isinstance(runs, Mapping) else {"": load_runs(runs)}
     present = [split for group in groups.values() for run in group.values() for split in run.splits]
@@ -141,18 +142,18 @@ def build_tracks(runs: Runs, splits: Names = None, targets: Names = None) -> tup
     tracks, notes = [], []
     for title, group in groups.items():
         for split in chosen:
-            cohorts = cohorts_of(group, split)
+            cohorts = cohorts_of(group, split, named=isinstance(runs, Mapping))
             for cohort in cohorts:
                 parts = [
                     title,
-                    cohort_name(cohort) if len(cohort) < len(group) else "",
+                    cohort_name(cohort, group) if len(cohort) < len(group) else "",
                     split if len(chosen) > 1 else "",
                 ]
                 own = _targets_of(next(iter(cohort.values())), [split])
                 for target in (own[:1] or [""]) if wanted is None else [name for name in wanted if name in own]:
                     label = ", ".join(filter(None, [*parts, target * (len(wanted or ()) > 1)]))
                     tracks.append(Track(cohort, split, label, target or None))
-            notes += cohort_notes(cohorts, split)
+            notes += cohort_notes(cohorts, split, named=isinstance(runs, Mapping))
     notes += size_notes(tracks, notes)
     if clock_of(tracks) == _BOTH_CLOCKS and any(len(track.epochs) > 1 for track in tracks):
         by_steps = cohort_name(track.label for track in tracks if track.clock == "step")
@@ -180,35 +181,6 @@ def axis_label(tracks: Sequence[Track], series: Series) -> str:
     targets = {track.target for track in tracks_for(tracks, series)}
     is_named = series.needs_target and len(targets) == 1 and not targets & {None, ONLY_TARGET}
     return f"{series.label}\nY = {targets.pop()}" if is_named else series.label
-
-
-def cohorts_of(runs: Mapping[str, History], split: str) -> list[dict[str, History]]:
-    """The runs that have measured a split, in sets that can be averaged; the largest first."""
-    cohorts: list[dict[str, History]] = []
-    for name, history in runs.items():
-        if len(history) and split in history.splits:
-            fitting = (c for c in cohorts if not any(obstacle(other, history, split) for other in c.values()))
-            if (cohort := next(fitting, None)) is None:
-                cohorts.append({name: history})
-            else:
-                cohort[name] = history
-    return sorted(cohorts, key=len, reverse=True)
-
-
-def cohort_name(cohort: Iterable[str]) -> str:
-    """Its runs' names, shortened if they are many."""
-    names = list(cohort)
-    return ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
-
-
-def cohort_notes(cohorts: Sequence[Mapping[str, History]], split: str) -> list[str]:
-    """Why each cohort stands apart from the first."""
-    notes = []
-    for cohort in cohorts[1:]:
-        reasons = (obstacle(ours, theirs, split) for ours in cohorts[0].values() for theirs in cohort.values())
-        reason = next(filter(None, reasons))
-        notes.append(f"{cohort_name(cohort)} cannot be compared with {cohort_name(cohorts[0])}: {reason}.")
-    return notes
 
 
 def size_notes(tracks: Sequence[Track], said: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """A run's measurements, as tables and as files."""
 
-from lightning_mi.history.history import History, SplitFacts
+from lightning_mi.history.history import Experiment, History, SplitFacts
 from lightning_mi.history.reading import Ladder, LayerReading, Problem, Value
 
-__all__ = ["History", "Ladder", "LayerReading", "Problem", "SplitFacts", "Value"]
+__all__ = ["Experiment", "History", "Ladder", "LayerReading", "Problem", "SplitFacts", "Value"]

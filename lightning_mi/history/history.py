@@ -50,6 +50,22 @@ class SplitFacts(NamedTuple):
     group_digest: int | None = None
 
 
+class Experiment(NamedTuple):
+    """Digests that are equal for the seeds of one experiment. No hyperparameter itself is stored.
+
+    Attributes:
+        structure: Of the model's modules and the shapes of their weights.
+        hyperparameters: Of those that were declared, less the seed.
+        setup: Of the modules' attributes and code, the optimisers, the batches and the command line.
+        is_complete: Whether an optimiser or declared hyperparameters were seen, without which equal digests say little.
+    """
+
+    structure: str
+    hyperparameters: str
+    setup: str
+    is_complete: bool
+
+
 class History:
     """Every measurement of a run.
 
@@ -124,6 +140,16 @@ class History:
     @clock.setter
     def clock(self, clock: str) -> None:
         self.meta["clock"] = clock
+
+    @property
+    def experiment(self) -> Experiment | None:
+        """Digests of the model and its hyperparameters; None if they were not recorded."""
+        stored = self.meta.get("experiment")
+        return Experiment(*(stored[name] for name in Experiment._fields)) if stored else None
+
+    @experiment.setter
+    def experiment(self, experiment: Experiment | None) -> None:
+        self.meta["experiment"] = experiment and experiment._asdict()
 
     def columns(self, start: int = 0) -> tuple[list[Key], np.ndarray, np.ndarray]:
         """The series as (split, layer, estimator, quantity, target), their values and their saturation marks.

@@ -51,6 +51,15 @@ def find_history(path: files.Folder) -> str:
     return found[0]
 
 
+def without_seed(name: str) -> str:
+    """A name or a path without the numbers of seeds.
+
+    >>> without_seed("logs/relu_seed=3/lr_3")
+    'logs/relu_seed/lr_3'
+    """
+    return re.sub(r"(?i)(seed)[-_=]?\d+", r"\1", name)
+
+
 def natural_order(name: str) -> list[int | str]:
     """A sort key that puts version_2 before version_10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]

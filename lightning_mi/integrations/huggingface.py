@@ -17,6 +17,7 @@ from lightning_mi.activations.batches import Batch, copy_batch
 from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.history.locating import FOLDER_NAME
+from lightning_mi.tracker.experiment import Setup, data_settings, optimiser_settings
 from lightning_mi.tracker.host import Host, Logger
 from lightning_mi.tracker.probes.indexed import is_indexed
 from lightning_mi.tracker.probes.sources import Source, is_table
@@ -94,6 +95,12 @@ class TrainerHost(Host):
     def planned_measurements(self, schedule: Schedule) -> int | None:
         state = self._trainer.state
         return schedule.count(math.inf, state.max_steps / max(state.num_train_epochs, 1), state.max_steps)
+
+    def setup(self) -> Setup:
+        trainer = self._trainer
+        data = data_settings(trainer.train_dataset, trainer.data_collator)
+        training = [*optimiser_settings([trainer.optimizer]), *data, trainer.state.max_steps, trainer.args.world_size]
+        return Setup([trainer.args.to_dict() | {"resume_from_checkpoint": None}], training)
 
     def _add_to_history(self, scalars: Mapping[str, float], step: int) -> None:
         state = self._trainer.state

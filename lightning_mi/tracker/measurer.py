@@ -17,6 +17,7 @@ from lightning_mi.history import LayerReading
 from lightning_mi.observation import Moment, Observation
 from lightning_mi.recording import SplitReading
 from lightning_mi.resources import is_out_of_memory, signals_waiting
+from lightning_mi.tracker.experiment import note_experiment
 from lightning_mi.tracker.gradients import gradient_values
 from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.messages import Messages
@@ -58,6 +59,7 @@ class Measurer:
         self.strict, self.messages = not evaluation, Messages(host.is_first)
         self._observers: dict[str, Observer] = {}
         with self._apart():
+            note_experiment(state.history, host.model, host.setup)
             self._reporter = Reporter(host, settings, state, self.messages, evaluation=evaluation)
             self.splits = Splits(host, settings, state, self.messages, self._reporter.folder)
         commentary.begin(self.messages, self.splits, state, self._reporter.folder.earlier, evaluation=evaluation)

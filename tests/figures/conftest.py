@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mi import History, InformationPlaneCallback
-from lightning_mi.history import LayerReading, Value
+from lightning_mi.history import Experiment, LayerReading, Value
 
 
 class Convolutional(LightningModule):
@@ -54,6 +54,7 @@ def written():
 
     def written(layers, epochs=(0, 1, 2), num_samples=256, label_entropy=1.0):
         history = History()
+        history.experiment = Experiment("model", "hyperparameters", "setup", True)
         history.describe("val", num_samples, label_entropy)
         for place, epoch in enumerate(epochs):
             readings = {layer: LayerReading(width=3) for layer in layers}

@@ -54,7 +54,7 @@ def test_runs_with_no_epoch_in_common_are_drawn_apart(written):
         written({"a": {"kernel/i_xt": [1, 2], "decoder/i_ty": [0, 1]}}, epochs) for epochs in ([0, 9], [0, 1], [5, 6])
     ]
     said = " ".join(texts(figures.depth(runs)))
-    assert "run 3 cannot be compared with run 1, run 2: no epochs in common." in said
+    assert "run 3 is not averaged with run 1, run 2: no epochs in common." in said
 
 
 def test_models_with_other_layers_meet_on_relative_depth(written):
