@@ -126,7 +126,9 @@ def main(argv: list[str] | None = None) -> None:
         radius_rules=agreements.groupby(["activation", "layer", "estimator"]).agg(["median", "min", "count"]),
         compression=compression(default).loc[:, LAYERS, ["binning", "kernel"]],
         times=times(settings),
-        curves=figures.grid(figures.seeds(paper["tanh", seed] for seed in seeds["tanh"]), estimators=["median*", "perc*", "bin*"]),
+        curves=figures.grid(
+            figures.seeds(paper["tanh", seed] for seed in seeds["tanh"]), estimators=["median*", "perc*", "bin*"]
+        ),
         planes=draw_planes({name: default[name, 0] for name in ACTIVATIONS}),
         points=draw_points(paper["tanh", 0], settings.epochs),
     )

@@ -16,7 +16,16 @@ from lightning_mi.figures.epochs import epoch_text, landmarks
 from lightning_mi.figures.lines import draw_ceilings, limits, log_if_wide
 from lightning_mi.figures.placing import tick_names
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import ABOUT_INPUT, CONDITIONAL, FLOOR_NAME, Series, best, named, plane_axes, targets_for
+from lightning_mi.figures.series import (
+    ABOUT_INPUT,
+    CONDITIONAL,
+    FLOOR_NAME,
+    Series,
+    best,
+    named,
+    plane_axes,
+    targets_for,
+)
 from lightning_mi.figures.style import DASHES, GREY, PLAIN, SMALL, GivenAxes
 from lightning_mi.figures.tracks import Track, axis_label, build_tracks, clock_of, present_series, tracks_for
 from lightning_mi.history.selecting import Names, select

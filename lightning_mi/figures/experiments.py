@@ -1,7 +1,7 @@
 """Telling which runs are seeds of one experiment, since only those may be averaged."""
 
 import copy
-import os
+import posixpath
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -107,7 +107,9 @@ def _other_experiment(first: History, second: History, named: bool) -> str | Non
 
 def _other_course(first: History, second: History) -> str | None:
     """What keeps even seeds apart."""
-    if any(first.splits[split].widths != facts.widths for split, facts in second.splits.items() if split in first.splits):
+    if any(
+        first.splits[split].widths != facts.widths for split, facts in second.splits.items() if split in first.splits
+    ):
         return "other layers"
     if any(first.settings.get(key) != second.settings.get(key) for key in _READING):
         return "other options of the callback"
@@ -150,7 +152,7 @@ def cohort_name(cohort: Iterable[str], among: Iterable[str] = ()) -> str:
     ('a and 3 more', 'a, b')
     """
     names = list(cohort)
-    folder = os.path.commonprefix(names).rpartition("/")[0]
+    folder = posixpath.commonpath([posixpath.dirname(name) for name in names]) if among else ""
     if len(names) > 1 and folder and sum(name.startswith(f"{folder}/") for name in among) == len(names):
         return folder
     return ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"

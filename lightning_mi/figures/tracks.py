@@ -37,7 +37,7 @@ class Track:
         self.runs, self.split, self.label = dict(runs), split, label
         facts = [history.splits[split] for history in runs.values()]
         self.target = next(iter(facts[0].targets), None) if target is None else target
-        self._tables = [_Columns(history, split, self.target) for history in runs.values()]
+        self._tables = [_Columns(history, split, self.target or ONLY_TARGET) for history in runs.values()]
         self.num_samples: int = facts[0].num_samples
         entropies = [entry.targets.get(self.target or "") for entry in facts]
         self.label_entropy = None if None in entropies else float(np.mean(np.array(entropies)))
@@ -111,13 +111,15 @@ class Track:
 class _Columns:
     """One split of a History as a column for each series of one target, or of none."""
 
-    def __init__(self, history: History, split: str, target: str | None) -> None:
+    def __init__(self, history: History, split: str, target: str) -> None:
         series, *arrays = history.columns()
         epochs = np.array([moment.epoch for moment in history.moments])
         order = np.argsort(epochs, kind="stable")
         self.epochs = epochs[order]
         self._values, self._flags = (array[order] for array in arrays)
-        self.places = {(k[1], Series(*k[2:4])): place for place, k in enumerate(series) if k[0] == split and k[4] in ("", target)}
+        self.places = {
+            (k[1], Series(*k[2:4])): place for place, k in enumerate(series) if k[0] == split and k[4] in ("", target)
+        }
 
     def at(self, epochs: np.ndarray, layer: str, series: Series) -> tuple[np.ndarray, np.ndarray]:
         place = self.places.get((layer, series))
@@ -171,7 +173,8 @@ def tracks_for(tracks: Sequence[Track], series: Series) -> list[Track]:
     distinct: dict[tuple[object, ...], Track] = {}
     for track in tracks:
         if series in track.series:
-            key = *map(id, track.runs.values()), track.split, series.needs_target and track.target
+            name = track.label.removesuffix(track.target or "")
+            key = name, *map(id, track.runs.values()), track.split, series.needs_target and track.target
             distinct.setdefault(key, track)
     return list(distinct.values())
 

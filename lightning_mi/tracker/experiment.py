@@ -10,6 +10,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import math
 import os
 import re
 import sys
@@ -107,7 +108,7 @@ def data_settings(*holders: Any) -> list[Any]:
 
 def callers_optimisers(model: nn.Module) -> list[Optimizer]:
     """The optimisers of a model that the calling functions hold, or their `self`. A plain loop hands over none."""
-    own, found, frame = set(map(id, model.parameters())), {}, inspect.currentframe()
+    own, found, frame = set(map(id, model.parameters())), dict[int, Optimizer](), inspect.currentframe()
     while frame := frame and frame.f_back:
         for names in frame.f_locals, getattr(frame.f_locals.get("self"), "__dict__", {}):
             found |= {id(one): one for one in list(names.values()) if issubclass(type(one), Optimizer)}
@@ -138,7 +139,7 @@ class _Describer:
 
     def _content(self, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
-            is_read = self._deep and not isinstance(value, nn.Parameter) and np.prod(value.shape) <= _LONGEST
+            is_read = self._deep and not isinstance(value, nn.Parameter) and math.prod(value.shape) <= _LONGEST
             return value.tolist() if is_read else None
         is_settings = dataclasses.is_dataclass(value) or bool(_SETTINGS.search(type(value).__name__))
         # Any other container may be a dataset, which reading would load or advance.

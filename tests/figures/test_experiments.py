@@ -145,7 +145,9 @@ def test_folders_tell_experiments_apart_and_a_name_settles_a_doubt(written, tmp_
 def test_runs_of_format_1_are_apart(tmp_path):
     for name in "version_0", "version_1":
         shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format_1", tmp_path / name)
-    assert "version_1 is not averaged with version_0: the hyperparameters were not recorded." in build_tracks(tmp_path)[1]
+    assert (
+        "version_1 is not averaged with version_0: the hyperparameters were not recorded." in build_tracks(tmp_path)[1]
+    )
 
 
 def test_a_plain_loop_shows_its_optimiser_and_a_profile_stays_in_doubt():
@@ -171,7 +173,9 @@ def experiment_of(model, hyperparameters=None):
 
 def written_in(body, **variables):
     """A class of one name, as successive edits of a file would define it."""
-    exec(f"class Net(nn.Linear):\n def forward(self, x): return {body}", names := {"nn": nn, "torch": torch, **variables})
+    exec(
+        f"class Net(nn.Linear):\n def forward(self, x): return {body}", names := {"nn": nn, "torch": torch, **variables}
+    )
     return names["Net"](2, 2)
 
 

@@ -244,3 +244,13 @@ def test_dbscans_plain_key_comes_at_the_end_under_each_measurements_own_step(tmp
     expected = frame.query("estimator == 'dbscan' and quantity == 'i_xt'")[["epoch", "step", "value"]].to_numpy()
     assert [[one["epoch"], one["step"], one[key]] for one in entries if key in one] == pytest.approx(expected)
     assert "train_loss" in entries[-1]
+
+
+def test_the_experiment_is_told_by_the_arguments_less_the_seed_and_the_folder(tmp_path):
+    found = []
+    for number, options in enumerate([{"seed": 1}, {"seed": 2, "run_name": "again"}, {"weight_decay": 0.1}]):
+        callback = InformationPlaneCallback(num_samples=16, layers="classifier")
+        train(tmp_path / str(number), callback, max_steps=1, **options)
+        found.append(callback.history.experiment)
+    assert found[0] == found[1] != found[2]
+    assert found[0].is_complete

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from lightning_mi.figures.epochs import EpochScale, epoch_text
+from lightning_mi.figures.experiments import cohort_name, cohort_notes, cohorts_of
 from lightning_mi.figures.findings import findings
 from lightning_mi.figures.placing import tick_names
 from lightning_mi.figures.series import ABOUT_INPUT, Series, plane_axes
 from lightning_mi.figures.style import EPOCH_COLOURS, colours
-from lightning_mi.figures.experiments import cohort_name, cohort_notes, cohorts_of
 from lightning_mi.figures.tracks import Curve, Track, ending_notes, size_notes
 from lightning_mi.history import History
 from lightning_mi.history.ladders import factor_of, name_at
