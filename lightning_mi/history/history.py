@@ -149,7 +149,9 @@ class History:
 
     @experiment.setter
     def experiment(self, experiment: Experiment | None) -> None:
-        self.meta["experiment"] = experiment and experiment._asdict()
+        self.meta.pop("experiment", None)
+        if experiment:
+            self.meta["experiment"] = experiment._asdict()
 
     def columns(self, start: int = 0) -> tuple[list[Key], np.ndarray, np.ndarray]:
         """The series as (split, layer, estimator, quantity, target), their values and their saturation marks.

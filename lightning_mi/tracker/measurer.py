@@ -60,6 +60,7 @@ class Measurer:
         self._observers: dict[str, Observer] = {}
         with self._apart():
             note_experiment(state.history, host.model, host.setup)
+            state.history.experiment = host.ranks.share(state.history.experiment)
             self._reporter = Reporter(host, settings, state, self.messages, evaluation=evaluation)
             self.splits = Splits(host, settings, state, self.messages, self._reporter.folder)
         commentary.begin(self.messages, self.splits, state, self._reporter.folder.earlier, evaluation=evaluation)
