@@ -13,8 +13,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
-from lightning_mi import InformationPlaneCallback, measure
+from lightning_mi import DecoderEstimator, InformationPlaneCallback, measure
 from tests.support.models import MLP, TRAIN, VAL
+from tests.support.twin import Twin
 
 # "cpu", "cuda", or a stand-in for an accelerator: "standin-cuda" or "standin-mps".
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
@@ -104,21 +105,29 @@ def fit_untouched(folder, kind=MLP, callback=None, **options):
 
 
 def assert_right(frame, model, rows=VAL, step=None, tolerance=1e-3):
-    """One measurement, by default the last, against `measure` on the layers computed by hand."""
+    """One measurement, by default the last, against SciPy on the layers computed by hand.
+
+    The decoder has no twin in any library, so it alone is held against `measure` on those layers.
+    """
     frame = frame[frame.step == (frame.step.max() if step is None else step)]
     with torch.no_grad():
         layers = model.eval().reference(rows)
     assert frame.layer.unique().tolist() == list(layers)
     labels = None if model.labels is None else model.labels[rows]
+    found = dict(zip(zip(frame.layer, frame.estimator, frame.quantity, strict=True), frame.value, strict=True))
     for name, t in layers.items():
-        found = frame[frame.layer == name].set_index(["estimator", "quantity"]).value
-        assert (("decoder", "i_ty") in found) == (labels is not None)
-        if t is not None:
-            expected = measure(t, labels)
-            for key in ("kernel", "i_xt"), ("dbscan_sweep", "log_clusters"):
-                assert found[key] == pytest.approx(expected[key[0]][key[1]], abs=tolerance), (name, key)
-            if labels is not None:
-                assert found["decoder", "i_ty"] == pytest.approx(expected["decoder"]["i_ty"], abs=20 * tolerance)
+        assert ((name, "decoder", "i_ty") in found) == (labels is not None)
+        if t is None:
+            continue
+        twin = Twin(t.detach().cpu().double().reshape(len(t), -1).numpy())
+        assert found[name, "kernel", "i_xt"] == pytest.approx(twin.kernel_i_xt(), abs=tolerance), name
+        assert found[name, "dbscan_sweep", "log_clusters"] == pytest.approx(twin.sweep(), abs=tolerance), name
+        if labels is not None:
+            # The radius is the run's own choice, so the tree is cut into as many clusters as the run found.
+            clusters = round(2 ** found[name, "dbscan", "log_clusters"])
+            expected = twin.cluster_i_ty(clusters, labels), measure(t, labels, DecoderEstimator())["decoder"]["i_ty"]
+            i_ty = found[name, "dbscan", "i_ty"], found[name, "decoder", "i_ty"]
+            assert i_ty == pytest.approx(expected, abs=20 * tolerance), name
 
 
 def without_dbscan(frame):
