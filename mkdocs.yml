@@ -2,7 +2,7 @@ site_name: lightning_mi
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.sections]
 markdown_extensions:
   - pymdownx.superfences
   - pymdownx.highlight
@@ -25,17 +25,21 @@ plugins:
 nav:
   - Quick start: index.md
   - reading.md
-  - callback.md
-  - loops.md
-  - supported.md
-  - choosing.md
-  - estimators.md
-  - figures.md
-  - analysis.md
-  - discrete.md
-  - pixels.md
-  - results.md
-  - performance.md
-  - formats.md
-  - api.md
+  - Guides:
+      - trained.md
+      - figures.md
+      - loops.md
+      - analysis.md
+  - Reference:
+      - callback.md
+      - estimators.md
+      - choosing.md
+      - supported.md
+      - performance.md
+      - formats.md
+      - discrete.md
+      - api.md
+  - Studies:
+      - results.md
+      - pixels.md
   - architecture.md

@@ -24,7 +24,7 @@ class Twin:
         return shares @ np.log2(np.arange(len(shares), 0, -1))
 
     def cluster_i_ty(self, count, labels):
-        """What the `count` clusters of single linkage say about classes from 0 to n − 1, or about a number's deciles."""
+        """What the `count` clusters of single linkage say about classes below n, or about the deciles of a number."""
         merges = len(self.tree) + 1 - count
         clusters = fcluster(self.tree, self.tree[merges - 1, 2] if merges else -1, "distance")
         classes = np.asarray(labels)
