@@ -14,6 +14,7 @@ from lightning_mi.activations.pooling import FORMAT_1_POOLINGS
 from lightning_mi.discrete.counting import code_entropy
 from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.layer import Layer
+from lightning_mi.estimators.near_copies import share_with_near_copies
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.suite import Calibrations, Suite
 from lightning_mi.history import History, LayerReading, Problem, SplitFacts
@@ -23,6 +24,7 @@ from lightning_mi.quantities import declared
 
 # A decoder may fall this far short of what the loss proves, since it learns from the probe alone.
 _FLOOR_SHARE, _FLOOR_BITS = 0.25, 0.25
+_MANY_COPIES = 0.25
 
 # By split and layer, what drift compares with. `read` adds to it, and it lives in memory only.
 References = dict[tuple[str, str], Reference]
@@ -55,6 +57,26 @@ def facts_of(observation: Observation) -> SplitFacts:
         num_groups=None if groups is None else len(np.unique(groups)),
         group_digest=None if groups is None else _digest(groups),
     )
+
+
+def remarks(observation: Observation, suite: Suite) -> list[str]:
+    """What a reader must know about the targets and the groups, for the opening message."""
+    found: dict[str, list[str]] = {}
+    for target, y in observation.targets.items():
+        for remark in suite.remarks(y, observation.groups):
+            found.setdefault(remark, []).append(repr(target))
+    everyone = len(observation.targets)
+    said = [text if len(names) == everyone else f"for {', '.join(names)}: {text}" for text, names in found.items()]
+    # The first layer is the nearest to the inputs.
+    name = next(iter(observation.layers), None)
+    if name is not None and everyone and observation.groups is None:
+        share = share_with_near_copies(observation.layers[name])
+        if share >= _MANY_COPIES:
+            said.append(
+                f"About {share:.0%} of the rows have near-copies in layer {name!r}, and these vote for each other. If "
+                "they are views of one item, such as frames of a video, I(T;Y) is too high for new items: pass groups=."
+            )
+    return said
 
 
 def name_in(history: History, split: str, facts: SplitFacts) -> str:

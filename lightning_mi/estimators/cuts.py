@@ -7,18 +7,35 @@ from scipy.special import entr
 
 from lightning_mi.compiling import compiled
 from lightning_mi.discrete.counting import cell_chance, shuffling
-from lightning_mi.estimators.cells import is_saturated
+from lightning_mi.estimators.cells import group_shuffles, inside_groups, is_saturated
 from lightning_mi.estimators.layer import Layer
+from lightning_mi.geometry import Geometry
 
 _QUANTITIES = ("log_clusters", "cluster_entropy", "i_xt", "i_ty", "i_ty_chance")
 
 
 def cut_quantities(layer: Layer, radii: np.ndarray, *, labels: bool = True) -> list[dict[str, float]]:
     """What `DBSCANEstimator.estimate` gives at each of some radii above 0."""
-    geometry, y = layer.geometry, layer.y if labels else None
+    y = layer.y if labels else None
+    table, largest = _table(layer.geometry, y, radii)
+    if y is not None and layer.groups is not None:
+        dendrogram = layer.geometry.dendrogram
+        places = dendrogram.places[layer.geometry.inverse]
+        cuts = (np.cumsum(np.append(False, dendrogram.gaps[1:] > radius))[places] for radius in radii)
+        shuffled = np.mean([_table(layer.geometry, other, radii)[0][:, 3] for other in group_shuffles(layer)], 0)
+        table[:, 4] = np.maximum(shuffled, [inside_groups(cells, y, layer.groups) for cells in cuts])
+    names, varies = _QUANTITIES[: 3 if y is None else 5], len(layer.geometry.points) > 1
+    return [
+        dict(zip(names, row, strict=False)) | {"saturated": float(is_saturated(row[2], most, layer, varies))}
+        for row, most in zip(table.tolist(), largest.tolist(), strict=True)
+    ]
+
+
+def _table(geometry: Geometry, y: np.ndarray | None, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The quantities and the largest cluster at each radius, with the chance level of independent rows."""
     dendrogram = geometry.dendrogram
     places = dendrogram.places[geometry.inverse]
-    stops, count = np.cumsum(np.bincount(places)), len(layer)
+    stops, count = np.cumsum(np.bincount(places)), len(places)
     in_line = np.zeros(count, np.int64) if y is None else y[np.argsort(places)].astype(np.int64)
     bits, in_class = entr(np.arange(count + 1) / count) / math.log(2), np.bincount(in_line)
     sums, largest = np.zeros((len(radii), 6)), np.zeros(len(radii), np.int64)
@@ -28,12 +45,7 @@ def cut_quantities(layer: Layer, radii: np.ndarray, *, labels: bool = True) -> l
     label_entropy = bits[in_class].sum()
     i_ty = np.minimum(i_xt + label_entropy - joint, np.minimum(i_xt, label_entropy))
     table = np.stack([np.log2(clusters), np.log2(total) - weighted / total, i_xt, i_ty, chance], axis=1)
-    table = np.where(clusters[:, None] > 1, np.maximum(table, 0), 0)
-    names, varies = _QUANTITIES[: 3 if y is None else 5], len(geometry.points) > 1
-    return [
-        dict(zip(names, row, strict=False)) | {"saturated": float(is_saturated(row[2], most, layer, varies))}
-        for row, most in zip(table.tolist(), largest.tolist(), strict=True)
-    ]
+    return np.where(clusters[:, None] > 1, np.maximum(table, 0), 0), largest
 
 
 @compiled()

@@ -12,7 +12,7 @@ from lightning_mi.estimators.vote import census
 from lightning_mi.geometry import Geometry
 
 QUADRATIC_DIRECTIONS = 12
-_GRADES = 4
+GRADES = 4
 # A grade must correlate with its held-out prediction by this much, and by this many times 1/√n, which is luck.
 _LEAST_CORRELATION = 0.5
 _LEAST_DEVIATIONS = 6.5
@@ -56,15 +56,16 @@ class Linear:
             squares -= self._noise(variant) / sizes[:, None]
             yield squares * (-freedom / 2)
 
-    def grades(self) -> np.ndarray:
+    def grades(self, independent: float) -> np.ndarray:
         """(n, up to 4): held-out predictions of the gradings of the classes that the layer follows most closely.
 
         Classes such as the deciles of a number lie along a line, and are far from Gaussian. A ridge regression
         finds that line with fewer rows than a discriminant needs. The gradings are the canonical variates.
+        The rows are worth a number of `independent` ones.
         """
-        count, roots, best = len(self._labels), np.sqrt(self._sizes), []
+        count, roots, found = len(self._labels), np.sqrt(self._sizes), []
         matrices = roots[:, None] * self._between * roots - self._class_leverages[:, None] * np.eye(len(roots))
-        gradings = np.linalg.eigh(matrices)[1][..., : -_GRADES - 1 : -1].transpose(0, 2, 1)
+        gradings = np.linalg.eigh(matrices)[1][..., : -GRADES - 1 : -1].transpose(0, 2, 1)
         masses = np.hstack([gradings * roots, np.tile(self._sizes, (self.variants, 1, 1))])
         products = self._whitening.products(masses @ self._solved, self._points)
         fits, totals = products[:, :-1], products[:, -1]
@@ -72,11 +73,8 @@ class Linear:
         selves = (count * self._whitening.leverages[:, self._points] - totals) / (count - 1)
         for grading, fit, leverages in zip(gradings, fits, selves, strict=True):
             wanted = (grading / roots)[:, self._labels]
-            held_out = (fit - leverages * wanted) / np.maximum(1 - leverages, 1e-12)
-            correlations = (held_out * wanted).sum(1) / np.maximum(np.linalg.norm(held_out, axis=1), _LEAST_SIZE)
-            best.append((correlations[0], correlations, held_out))
-        _, correlations, held_out = max(best, key=lambda found: found[0])
-        return held_out[correlations > max(_LEAST_CORRELATION, _LEAST_DEVIATIONS / np.sqrt(count))].T
+            found.append(((fit - leverages * wanted) / np.maximum(1 - leverages, 1e-12), wanted))
+        return followed(found, independent)
 
     def _noise(self, variant: int) -> float:
         """A row's mean squared distance from its class's mean, under the total scatter."""
@@ -93,15 +91,12 @@ class Quadratic:
     variants = 1
 
     def __init__(self, coordinates: np.ndarray, labels: np.ndarray) -> None:
-        x = coordinates - coordinates.mean(0)
-        variances, directions = (part[..., -QUADRATIC_DIRECTIONS:] for part in np.linalg.eigh(x.T @ x / len(x)))
-        spanned = variances > 1e-8 * variances[-1]
-        self._x, self._labels = x @ (directions[:, spanned] / np.sqrt(variances[spanned])), labels
+        self._x, self._labels = leading_directions(coordinates), labels
         self._sizes = np.bincount(labels)
         by_class = np.split(self._x[labels.argsort(kind="stable")], np.cumsum(self._sizes)[:-1])
         means = np.stack([part.mean(0) for part in by_class])
         scatters = np.stack([(part - mean).T @ (part - mean) for part, mean in zip(by_class, means, strict=True)])
-        factors = np.linalg.cholesky(scatters + np.eye(spanned.sum()))
+        factors = np.linalg.cholesky(scatters + np.eye(self._x.shape[1]))
         self._whitening = np.linalg.inv(factors)
         self._shifts = self._whitening @ means[..., None]
         self._log_volumes = np.log(factors.diagonal(axis1=1, axis2=2)).sum(1, keepdims=True)
@@ -122,3 +117,24 @@ class Quadratic:
         logs = density(squares, sizes[:, None])
         logs[own, columns] = density(growth**2 * spread / left, others) - np.log(left) / 2
         yield logs - self._log_volumes
+
+
+def leading_directions(coordinates: np.ndarray) -> np.ndarray:
+    """The rows along up to 12 principal directions, each with a variance of 1."""
+    x = coordinates - coordinates.mean(0)
+    variances, directions = (part[..., -QUADRATIC_DIRECTIONS:] for part in np.linalg.eigh(x.T @ x / len(x)))
+    spanned = variances > 1e-8 * variances[-1]
+    return x @ (directions[:, spanned] / np.sqrt(variances[spanned]))
+
+
+def followed(variants: Sequence[tuple[np.ndarray, np.ndarray]], independent: float) -> np.ndarray:
+    """(n, up to 4): the best variant's predictions that follow their grade by more than luck would give.
+
+    A variant is a pair of (grades, n) arrays: the held-out predictions, and the true grades with a norm of 1.
+    """
+    correlations = [
+        (held_out * wanted).sum(1) / np.maximum(np.linalg.norm(held_out, axis=1), _LEAST_SIZE)
+        for held_out, wanted in variants
+    ]
+    best = int(np.argmax([found[0] for found in correlations]))
+    return variants[best][0][correlations[best] > max(_LEAST_CORRELATION, _LEAST_DEVIATIONS / np.sqrt(independent))].T

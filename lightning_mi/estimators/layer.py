@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from lightning_mi.estimators.grouping import shuffle_by_group
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.geometry import Geometry
 from lightning_mi.labels import UNLABELLED, group_codes, label_codes, partial_codes
@@ -54,6 +55,10 @@ class Layer:
         self.t = _as_rows(t)
         self.y = None if y is None else label_codes(y, len(self.t))
         self.groups = None if groups is None else group_codes(groups, len(self.t))
+        if self.groups is not None and self.groups.max() + 1 == len(self.t):
+            self.groups = None
+        if given is not None and y is None:
+            raise ValueError("given= is for I(T;Y | given), which needs labels. Pass y too.")
         self.given = None if given is None else partial_codes(given, len(self.t))
         self.second_pass = None if second_pass is None else _as_rows(second_pass)
         if self.second_pass is not None and self.second_pass.shape != self.t.shape:
@@ -125,7 +130,10 @@ class Layer:
         other.given, other._further = None, {}
         if self.y is not None:
             other.y = np.empty_like(self.y)
-            other.y[order] = generator.permutation(self.y[order])
+            if self.groups is None:
+                other.y[order] = generator.permutation(self.y[order])
+            else:
+                other.y[order] = shuffle_by_group(self.y[order], self.groups[order], generator)
         return other
 
     def standardized(self) -> "Layer":
@@ -155,8 +163,8 @@ class Layer:
         return moved
 
     def canonical_order(self) -> np.ndarray:
-        """The rows sorted by value and then label: an order that shuffling them does not change."""
-        return np.lexsort([*([] if self.y is None else [self.y]), self.geometry.inverse])
+        """The rows sorted by value, label and group: an order that shuffling them does not change."""
+        return np.lexsort([codes for codes in (self.groups, self.y, self.geometry.inverse) if codes is not None])
 
 
 def _renumbered(codes: Any, rows: np.ndarray) -> Any:

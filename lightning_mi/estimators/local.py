@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from lightning_mi.discrete.counting import chance_information, code_information
+from lightning_mi.discrete.counting import code_information
 from lightning_mi.estimators.arguments import freeze, whole
+from lightning_mi.estimators.cells import chance_level
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 
@@ -39,4 +40,4 @@ class DBSCANLocalEstimator(Estimator):
             return {}
         geometry = layer.geometry
         cells = geometry.tree.cut_by_size(geometry.weights, self.min_size)[geometry.inverse]
-        return {"i_ty": code_information(cells, layer.y) - chance_information(cells, layer.y)}
+        return {"i_ty": code_information(cells, layer.y) - chance_level(cells, layer)}

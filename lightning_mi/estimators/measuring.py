@@ -13,6 +13,8 @@ def measure(
     y: Any = None,
     estimators: Estimator | Iterable[Estimator] | None = None,
     *,
+    groups: Any = None,
+    given: Any = None,
     second_pass: Any = None,
     reference: Any = None,
     subsamples: int = 0,
@@ -22,8 +24,12 @@ def measure(
 
     Args:
         t: (n, d) array or tensor, with 2 ≤ n ≤ 200,000. A tensor on a GPU is measured there.
-        y: n labels: classes, strings or one-hot rows. Continuous targets become deciles.
+        y: n labels: classes, strings or one-hot rows. Continuous targets become deciles. Rows of tags or of
+            numbers become classes too, so that I(T;Y) is a lower bound.
         estimators: One or several; None for the defaults.
+        groups: n names or numbers, such as each frame's video. Rows of one group never vote for each other, and are
+            subsampled and shuffled together.
+        given: n other labels. The decoder then adds `i_ty_conditional`, what `t` holds about `y` beyond them.
         second_pass: For a random layer, its activations from another pass of the same inputs.
         reference: For `DriftEstimator`, an earlier state of the layer on the same inputs. Its width may differ.
         subsamples: If not 0, add a 95% interval `{quantity}_low`, `{quantity}_high` from this many subsamples.
@@ -39,7 +45,8 @@ def measure(
     1.521928
     """
     suite = Suite(estimators, subsamples, shuffles)
-    reading = suite.read(Layer(t, y, second_pass=second_pass, reference=reference), {}, for_history=False)
+    layer = Layer(t, y, groups=groups, given=given, second_pass=second_pass, reference=reference)
+    reading = suite.read(layer, {}, for_history=False)
     results: dict[str, dict[str, float]] = {}
     for estimator in suite.estimators:
         own = {key[1]: value for key, value in reading.values.items() if key[0] == estimator.name}

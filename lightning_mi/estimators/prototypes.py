@@ -7,7 +7,6 @@ import numpy as np
 from lightning_mi.estimators.vote import census
 from lightning_mi.geometry import Geometry
 
-FOLDS = 8
 _RIDGES = 3
 # Takes cosines to about the size of log-likelihoods.
 _SHARPNESS = 20
@@ -17,19 +16,23 @@ class Prototypes:
     """The cosine between a row and each class's mean, after whitening. It has a variant for each of a few ridges.
 
     With two rows a class, leaving a row out would give its label away, as the class that has only one left. So
-    the rows are dealt into folds, and every class gives up rows to every fold: one with fewer rows than there are
-    folds gives the same row to several. No class then looks different for being the true one.
+    the rows are dealt into folds, and every class gives up rows to every fold: one that has none in a fold gives
+    up those of another. No class then looks different for being the true one.
 
     Args:
         geometry: The layer's.
         labels: (n,) classes numbered from 0.
-        ranks: (n,) each row's place in its class, from 0.
+        folds: (n,) each row's fold, from 0.
     """
 
-    def __init__(self, geometry: Geometry, labels: np.ndarray, ranks: np.ndarray) -> None:
+    def __init__(self, geometry: Geometry, labels: np.ndarray, folds: np.ndarray) -> None:
         self._whitening, self._points, self._labels = geometry.whitening, geometry.inverse, labels
-        self._folds, sizes = ranks % FOLDS, np.bincount(labels)
-        self._turns, self._shape = np.minimum(sizes, FOLDS)[labels], (len(geometry.points), len(sizes))
+        self._folds, self._shape = folds, (len(geometry.points), labels.max() + 1)
+        present = np.zeros((self._shape[1], folds.max() + 1), bool)
+        present[labels, folds] = True
+        numbers = np.arange(present.shape[1])
+        others = np.take_along_axis(np.argsort(~present, kind="stable"), numbers % present.sum(1, keepdims=True), 1)
+        self._given_up = np.where(present, numbers, others)
         self._totals = self._sums(np.ones(len(labels), bool))
         self._ridges = np.unique(np.linspace(len(self._whitening.ridges) - 1, 0, _RIDGES + 1)[:-1].round().astype(int))
         self.variants = len(self._ridges)
@@ -38,7 +41,8 @@ class Prototypes:
         """(classes, len(rows)) for each of some variants, up to a factor."""
         cosines = np.empty((len(variants), len(self._totals), len(rows)), np.float32)
         for fold in np.unique(self._folds[rows]):
-            sums, held = self._totals - self._sums(self._folds == fold % self._turns), self._folds[rows] == fold
+            sums = self._totals - self._sums(self._folds == self._given_up[self._labels, fold])
+            held = self._folds[rows] == fold
             points = self._points[rows[held]]
             for found, ridge in zip(cosines, self._ridges[variants], strict=True):
                 solved = self._whitening.solve(sums, self._whitening.ridges[ridge])

@@ -1,10 +1,12 @@
 """Error bars by subsampling, and the baseline of shuffled labels."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 from scipy.special import stdtrit
 
+from lightning_mi.estimators.grouping import effective_groups, in_order_of_appearance
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.history import Value
 
@@ -20,19 +22,27 @@ def intervals(layer: Layer, values: Values, estimate: Callable[[Layer], Values],
     Subsamples of m rows, drawn without replacement, vary about their mean (n − m) / m times as much as whole probes
     vary about theirs. Only that spread is used, since many quantities shift with n. They keep four fifths of the rows,
     because sparser ones understate how much cluster counts vary. A bootstrap would not do, because its duplicates
-    read as clusters.
+    read as clusters. Rows in groups are drawn a whole group at a time, and n and m then count groups.
     """
-    if len(layer) < 4:
-        raise ValueError(f"Error bars need at least 4 samples, not {len(layer)}. Leave subsamples= out.")
-    generator, order, kept = np.random.default_rng(0), layer.canonical_order(), int(_KEPT_SHARE * len(layer))
-    parts = [estimate(layer.subset(generator.permutation(order)[:kept])) for _ in range(count)]
+    order = layer.canonical_order()
+    units = np.arange(len(layer)) if layer.groups is None else in_order_of_appearance(layer.groups[order])
+    total, generator = int(units.max()) + 1, np.random.default_rng(0)
+    if total < 4:
+        kind = "samples" if layer.groups is None else "groups"
+        raise ValueError(f"Error bars need at least 4 {kind}, not {total}. Leave subsamples= out.")
+    kept, parts = int(_KEPT_SHARE * total), []
+    for _ in range(count):
+        turns = generator.permutation(total).argsort()[units]
+        parts.append(estimate(layer.subset(order[turns.argsort(kind="stable")[: (turns < kept).sum()]])))
+    most_freedom = math.inf if layer.groups is None else max(effective_groups(layer.groups) - 1, 1)
     bounds = {}
     for (name, quantity, target), (value, saturated) in values.items():
         seen = [part[name, quantity, target].value for part in parts if (name, quantity, target) in part]
         if len(seen) > 1:
-            deviation = np.std(seen, ddof=1) * np.sqrt(kept / (len(layer) - kept))
+            deviation = np.std(seen, ddof=1) * np.sqrt(kept / (total - kept))
             # A value that no subsample moved, as the decoder's on noise, may still hang on rows that were not drawn.
-            reach = float(stdtrit(len(seen) - 1, 0.975) * deviation if np.ptp(seen) else _UNSEEN_ROWS / len(layer))
+            quantile = stdtrit(min(len(seen) - 1, most_freedom), 0.975)
+            reach = float(quantile * deviation if np.ptp(seen) else _UNSEEN_ROWS / total)
             bounds[name, f"{quantity}_low", target] = Value(value - reach, saturated)
             bounds[name, f"{quantity}_high", target] = Value(value + reach, saturated)
     return bounds

@@ -10,6 +10,7 @@ import torch
 from lightning_mi.discrete.counting import code_entropy
 from lightning_mi.estimators import catalogue
 from lightning_mi.estimators.arguments import whole
+from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.resampling import Values, intervals, shuffled_baselines
@@ -40,12 +41,11 @@ class Suite:
         estimators = [catalogue.describe(estimator) for estimator in self.estimators]
         return {"estimators": estimators, "subsamples": self.subsamples, "shuffles": self.shuffles}
 
-    def remarks(self, y: np.ndarray | None) -> list[str]:
-        """What the estimators have to say about labels, numbered from 0, before any layer is measured."""
-        found = (
-            [] if y is None else [one.remark(y[y != UNLABELLED]) for one in self.estimators if hasattr(one, "remark")]
-        )
-        return [remark for remark in found if remark]
+    def remarks(self, y: np.ndarray, groups: np.ndarray | None = None) -> list[str]:
+        """What the estimators have to say about labels and groups, numbered from 0, before any layer is measured."""
+        rows = y != UNLABELLED
+        asked = [one for one in self.estimators if isinstance(one, DecoderEstimator) and rows.any()]
+        return [remark for one in asked if (remark := one.remark(y[rows], None if groups is None else groups[rows]))]
 
     def read(self, layer: Layer, calibrations: Calibrations, *, for_history: bool = True) -> LayerReading:
         """Measure a layer, with what the estimators have learnt from it so far.
@@ -111,7 +111,13 @@ class Suite:
                     fail(estimator, error)
             return found
 
-        bounds = intervals(layer, values, again, self.subsamples) if self.subsamples else {}
+        try:
+            bounds = intervals(layer, values, again, self.subsamples) if self.subsamples else {}
+        except ValueError as error:
+            if not for_history:
+                raise
+            bounds = {}
+            reading.problems.append(Problem(str(error), "intervals"))
         baselines = shuffled_baselines(layer, values, again, self.shuffles) if self.shuffles else {}
         reading.further = {target: LayerReading() for target, _ in layer.further()}
         for (name, quantity, target), value in (values | bounds | baselines).items():

@@ -74,6 +74,15 @@ class Whitening:
         """Each row of (k, r) `vectors` times (S + ridge)⁻¹."""
         return solve_banded((1, 1), self._bands + np.array([[0], [ridge], [0]]), vectors.T).T
 
+    def whitened(self, ridge: float) -> np.ndarray:
+        """(r, m): the points as columns whose plain products are xᵀ(S + ridge)⁻¹x′."""
+        factor = cholesky_banded(self._bands[1:] + np.array([[ridge], [0]]), lower=True)
+        (main, below), units = factor.astype(self.coordinates.dtype), np.array(self.coordinates.T, order="C")
+        for j, unit in enumerate(units):
+            unit -= below[j - 1] * units[j - 1] if j else 0
+            unit /= main[j]
+        return units
+
     def sums(self, masses: sparse.sparray) -> np.ndarray:
         """(k, r): the sums of the points, weighted by each row of (k, m) `masses`."""
         masses, parts = masses.tocsc().astype(self.coordinates.dtype), spans(*self.coordinates.shape)

@@ -58,6 +58,7 @@ class Measurer:
         self._host, self._settings, self._state = host, settings, state
         self.strict, self.messages = not evaluation, Messages(host.is_first)
         self._observers: dict[str, Observer] = {}
+        self._remarks: dict[str, list[str]] = {}
         with self._apart():
             note_experiment(state.history, host.model, host.setup)
             state.history.experiment = host.ranks.share(state.history.experiment)
@@ -145,7 +146,9 @@ class Measurer:
             if share is None:
                 facts = recording.facts_of(observation)._replace(widths=observer.widths, poolings=observer.methods)
                 share = SplitReading(recording.name_in(history, observation.split, facts), facts)
-                share.remarks = self._settings.suite.remarks(observation.labels)
+                if share.name not in self._remarks:
+                    self._remarks[share.name] = recording.remarks(observation, self._settings.suite)
+                share.remarks = self._remarks[share.name]
             observation.split, own = share.name, list(observer.widths)[ranks.rank :: ranks.count]
             share.layers |= recording.read(
                 observation, self._settings.suite, history.calibrations, self._state.references, only=own, device=device
