@@ -1,6 +1,7 @@
 """`lightning-mi demo | report | analyze`."""
 
 import argparse
+import re
 import shlex
 import sys
 import warnings
@@ -53,9 +54,15 @@ def _report(runs: list[str], output: str | None) -> None:
     print(f"Report: {report(runs[0] if len(runs) == 1 else runs, output)}")
 
 
+def _target_name(given: str) -> str:
+    return re.sub(r"\.(npy|npz|safetensors)$", "", given, flags=re.IGNORECASE)
+
+
 def _analyze(source: list[str], output: str, quiet: bool, no_labels: bool, **options: Any) -> None:
     if no_labels:
         options["labels"] = False
+    elif given := options.get("labels"):
+        options["labels"] = given[0] if len(given) == 1 else {_target_name(one): one for one in given}
     history = analyze(source, output, progress=not quiet, **options)
     for split, facts in history.splits.items():
         labels = "no labels" if facts.label_entropy is None else f"H(Y) = {facts.label_entropy:.3f} bits"
@@ -139,8 +146,13 @@ def _add_analysis_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shuffles", type=int, metavar="N", help="add a baseline, from N label shuffles")
     arrays = parser.add_argument_group("array files")
     labels = arrays.add_mutually_exclusive_group()
-    labels.add_argument("--labels", help="a file, or an array's name; default: labels, label, y or target")
+    labels.add_argument(
+        "--labels",
+        action="append",
+        help="a file, or an array's name; default: labels, label, y or target. Repeat it for more targets",
+    )
     labels.add_argument("--no-labels", action="store_true", help="measure I(X;T) alone")
+    arrays.add_argument("--groups", help="likewise, the rows that are held out together; default: groups or group")
     arrays.add_argument("--first-axis", choices=["samples", "epochs"], help="what each array's first axis counts")
 
 

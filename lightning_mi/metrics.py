@@ -143,7 +143,7 @@ class EstimatorMetric(_SampleMetric):
     tensor(0.8169)
     """
 
-    _columns = ("x", "y")
+    _columns = ("x", "y", "groups", "given")
 
     def __init__(self, estimator: Estimator, quantity: str = "i_xt", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -151,19 +151,27 @@ class EstimatorMetric(_SampleMetric):
         if isinstance(estimator, DriftEstimator):
             raise ValueError("A metric forgets its samples, so it has no drift. Use measure(t, reference=earlier).")
 
-    def update(self, x: Tensor, y: Tensor | None = None) -> None:
-        """Add a batch of (samples, d) activations, and their labels if the quantity needs them."""
-        self._keep(x, y)
+    def update(
+        self, x: Tensor, y: Tensor | None = None, *, groups: Tensor | None = None, given: Tensor | None = None
+    ) -> None:
+        """Add a batch of (samples, d) activations, and their labels if the quantity needs them.
+
+        `groups` and `given` are as in `measure`. A group has the same number in every batch and on every rank.
+        """
+        self._keep(x, y, groups, given)
 
     def compute(self) -> Tensor:
         """The quantity over all samples since `reset`, on all ranks; NaN if there are fewer than two."""
-        t, y = self._kept()
+        t, y, groups, given = self._kept()
         if t is None or len(t) < 2:
             return self._result(torch.nan)
         name = self.estimator.name
-        values = measure(t, y, self.estimator)[name]
+        values = measure(t, y, self.estimator, groups=groups, given=given)[name]
         if self.quantity not in values:
             fix = "Choose one of them" + (", or pass labels to update()." if y is None else ".")
+            fix = (
+                "Pass labels and given= to update()." if self.quantity == "i_ty_conditional" and given is None else fix
+            )
             raise ValueError(f"{name} gives {list(values)} here, not {self.quantity!r}. {fix}")
         if values.get("saturated") and self.quantity != "saturated":
             warnings.warn(f"{name} is saturated: {self.quantity} shows its limit, not the layer.", stacklevel=2)

@@ -19,6 +19,7 @@ from lightning_mi import (
     InformationPlaneCallback,
     KernelEstimator,
     analyze,
+    cli,
     default_estimators,
     measure,
 )
@@ -258,3 +259,26 @@ def test_pickles_are_never_loaded(tmp_path, save):
     with pytest.raises(ValueError, match="pickled"):
         analyze(next(tmp_path.iterdir()))
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_arrays_with_several_targets_and_groups(tmp_path):
+    rng = np.random.default_rng(0)
+    video = np.arange(240) // 4
+    t = rng.normal(size=(60, 5))[video] + rng.normal(size=(240, 5)) / 100
+    y, stamp = t[:, 0] > 0, np.where(t[:, 1] > 0, "red", "blue")
+    np.savez(tmp_path / "a.npz", fc=t, y=y, stamp=stamp, video=video)
+    np.save(tmp_path / "video.npy", video)
+    expected = measure(t, stamp, groups=video, given=y)["decoder"]["i_ty_conditional"]
+    options = {"labels": {"class": "y", "stamp": "stamp"}, "layers": "fc", "estimators": "decoder"}
+    arguments = ["--labels", "y", "--labels", "stamp", "--groups", "video", "-o", str(tmp_path / "out")]
+    cli.main(["analyze", str(tmp_path / "a.npz"), *arguments])
+    histories = [analyze(tmp_path / "a.npz", groups=one, **options) for one in (video, tmp_path / "video.npy")]
+    for history in *histories, History.load(tmp_path / "out"):
+        found = history.to_frame().query("quantity == 'i_ty_conditional'")
+        assert found[["layer", "target", "value"]].values.tolist() == [["fc", "stamp", expected]]
+        assert history.splits["data"].num_groups == 60
+    assert expected > 0.5
+    with pytest.warns(UserWarning, match="near-copies in layer 'fc'"):
+        analyze(tmp_path / "a.npz", **options)
+    with pytest.raises(ValueError, match="no array is named 'patient'"):
+        analyze(tmp_path / "a.npz", groups="patient", **options)

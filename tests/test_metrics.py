@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import entropy
 from sklearn.metrics import mutual_info_score
 from torchmetrics import MetricCollection
@@ -111,3 +112,13 @@ def test_two_processes_with_uneven_batches_or_none():
         [sys.executable, "-u", "-c", script], cwd=Path(__file__).parents[1], capture_output=True, timeout=200
     )
     assert done.stdout.count(b"agreed") == 2, done.stderr.decode()[-2000:]
+
+
+def test_an_estimator_takes_groups_and_a_given_label():
+    t = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    columns = {"x": t, "y": t[:, 0] > 0, "groups": torch.arange(200) // 4, "given": t[:, 0] + t[:, 1] > 0}
+    metric = metrics.EstimatorMetric(DecoderEstimator(), "i_ty_conditional")
+    for rows in torch.arange(200).split(70):
+        metric.update(**{name: column[rows] for name, column in columns.items()})
+    expected = measure(columns.pop("x"), **columns)["decoder"]["i_ty_conditional"]
+    assert 0.3 < float(metric.compute()) == pytest.approx(expected)

@@ -1,8 +1,8 @@
-"""Activations from any framework: which arrays are layers, which are labels, and of which epoch."""
+"""Activations from any framework: which arrays are layers, which are labels or groups, and of which epoch."""
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +13,16 @@ from lightning_mi.analysis.array_files import SUFFIXES, StoredArray, list_arrays
 from lightning_mi.estimators.layer import MAX_SAMPLES
 from lightning_mi.history.locating import natural_order
 from lightning_mi.history.selecting import Names, select
-from lightning_mi.labels import label_codes
+from lightning_mi.labels import group_codes, label_codes, partial_codes
 from lightning_mi.observation import Moment, Observation
 from lightning_mi.quantities import ONLY_TARGET
 
 SPLIT = "data"
 _LABEL_NAMES = ("labels", "label", "y", "target", "targets")
+_GROUP_NAMES = ("groups", "group")
 _CLOCK_NAMES = ("epoch", "epochs", "step", "steps")
 _EPOCH = re.compile(r"[_.\- ]*epoch[_=\- ]?(\d+(?:\.\d+)?)|^(\d+)$", re.IGNORECASE)
+_ByEpoch = dict[float | None, dict[str, StoredArray]]
 
 
 class Stored(NamedTuple):
@@ -38,62 +40,106 @@ def array_paths(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: natural_order(path.name))
 
 
-def stored_arrays(paths: Sequence[Path], labels: Any, layers: Names, first_axis: str | None) -> list[Stored]:
-    """The measurements in array files, by epoch. Only headers and labels are read.
+def stored_arrays(
+    paths: Sequence[Path], labels: Any, groups: Any, layers: Names, first_axis: str | None
+) -> list[Stored]:
+    """The measurements in array files, by epoch. Only headers, labels and groups are read.
 
     `step` numbers the measurements, since the files do not say how many updates lie between them.
     """
     if first_axis not in (None, "samples", "epochs"):
         raise ValueError(f"first_axis must be 'samples' or 'epochs', not {first_axis!r}.")
-    label_file = Path(labels) if isinstance(labels, str | os.PathLike) else None
-    if label_file and not (label_file.suffix.lower() in SUFFIXES or label_file.is_file()):
-        label_file = None
-    groups = _by_epoch([path for path in paths if not (label_file and path.resolve() == label_file.resolve())])
-    if label_file:
-        labels = _labels_in(label_file)
-    taken = {epoch: _take_labels(arrays, labels) for epoch, arrays in groups.items()}
-    clocks = {epoch: _take_clock(arrays) for epoch, arrays in groups.items()}
-    chosen = select("layer", layers, (name for arrays in groups.values() for name in arrays))
-    groups = {e: kept for e, g in groups.items() if (kept := {name: g[name] for name in chosen if name in g})}
-    if not groups:
+    targets = dict(labels) if isinstance(labels, Mapping) else {ONLY_TARGET: labels}
+    if not all(isinstance(name, str) and name for name in targets):
+        raise ValueError(f"The names of the targets must be text, not {list(targets)}.")
+    own_files = {file.resolve() for given in (*targets.values(), groups) if (file := _file(given))}
+    by_epoch = _by_epoch([path for path in paths if path.resolve() not in own_files])
+    columns = {name: _Column(given, "labels", _LABEL_NAMES, by_epoch) for name, given in targets.items()}
+    grouping = _Column(groups, "groups", _GROUP_NAMES, by_epoch)
+    for column in *columns.values(), grouping:
+        column.remove_from(by_epoch)
+    clocks = {epoch: _take_clock(arrays) for epoch, arrays in by_epoch.items()}
+    chosen = select("layer", layers, (name for arrays in by_epoch.values() for name in arrays))
+    by_epoch = {e: kept for e, g in by_epoch.items() if (kept := {name: g[name] for name in chosen if name in g})}
+    if not by_epoch:
         raise ValueError(f"{paths[0]} holds no activations. Save one (samples, units) array a layer.")
-    if None in groups and len(groups) > 1:
-        stray = next(iter(groups[None].values()))
+    if None in by_epoch and len(by_epoch) > 1:
+        stray = next(iter(by_epoch[None].values()))
         raise ValueError(f"{stray} has no epoch, and other files do. Name it like epoch_0, or leave it out.")
-    moments: list[tuple[float, dict[str, StoredArray], np.ndarray | None, int | None]] = []
-    for epoch, arrays in groups.items():
-        y = taken[epoch] if taken[epoch] is not None else taken.get(None)
-        if y is None and isinstance(labels, str):
-            raise ValueError(f"No file and no array is named {labels!r}. The arrays are: {', '.join(arrays)}.")
-        stacked = _is_stacked(arrays, y, first_axis)
+    moments: list[tuple[float, dict[str, StoredArray], Callable[[Moment], Observation]]] = []
+    for epoch, arrays in by_epoch.items():
+        found = {name: y for name, column in columns.items() if (y := column.at(epoch, arrays)) is not None}
+        stacked = _is_stacked(arrays, next(iter(found.values()), None), first_axis)
         count = _agreeing(arrays, int(stacked), "samples")
         if count > MAX_SAMPLES:
             raise ValueError(f"{count:,} samples are over the limit of {MAX_SAMPLES:,}. Save a random subset.")
-        codes = None if y is None else label_codes(y, count)
+        # One of several targets may well be known of only some rows.
+        codes = {name: (partial_codes if len(found) > 1 else label_codes)(y, count) for name, y in found.items()}
+        members = grouping.at(epoch, arrays)
+        load = partial(_load, arrays, codes, None if members is None else group_codes(members, count))
         if stacked:
             times = _stacked_epochs(arrays, clocks[epoch])
-            moments += [(time, arrays, codes, row) for row, time in enumerate(times)]
+            moments += [(time, arrays, partial(load, row)) for row, time in enumerate(times)]
         else:
-            moments.append((epoch or 0.0, arrays, codes, None))
+            moments.append((epoch or 0.0, arrays, partial(load, None)))
     if len({moment[0] for moment in moments}) < len(moments):
         raise ValueError("Two sets of arrays are of the same epoch. Give each epoch once.")
     moments.sort(key=lambda moment: moment[0])
     return [
-        Stored(Moment(epoch, step), SPLIT, tuple(arrays), partial(_load, Moment(epoch, step), arrays, codes, row))
-        for step, (epoch, arrays, codes, row) in enumerate(moments)
+        Stored(Moment(epoch, step), SPLIT, tuple(arrays), partial(observe, Moment(epoch, step)))
+        for step, (epoch, arrays, observe) in enumerate(moments)
     ]
 
 
-def _by_epoch(paths: Sequence[Path]) -> dict[float | None, dict[str, StoredArray]]:
+class _Column:
+    """A target or the groups: an array, a file, the name of an array, None for one of the usual names, or False."""
+
+    def __init__(self, given: Any, option: str, usual: Sequence[str], by_epoch: _ByEpoch) -> None:
+        self._given, self._usual = given, usual
+        self._found: dict[float | None, Any] = {}
+        if file := _file(given):
+            self._given = _only_array(file, usual)
+        for epoch, arrays in by_epoch.items() if isinstance(self._given, str | None) else ():
+            names = [name for name in arrays if (name.lower() in usual if given is None else name == given)]
+            if len(names) > 1:
+                raise ValueError(
+                    f"The {option} could be {' or '.join(map(repr, names))}. Name them with the {option} option."
+                )
+            if names:
+                self._found[epoch] = arrays[names[0]].load()
+
+    def remove_from(self, by_epoch: _ByEpoch) -> None:
+        """Leave it, and the arrays of its usual names, out of the layers."""
+        for arrays in by_epoch.values():
+            for name in list(arrays):
+                if name.lower() in self._usual or (isinstance(self._given, str) and name == self._given):
+                    del arrays[name]
+
+    def at(self, epoch: float | None, arrays: Iterable[str]) -> Any:
+        """Its values for an epoch, or None."""
+        if not isinstance(self._given, str | None):
+            return None if self._given is False else self._given
+        found = self._found.get(epoch, self._found.get(None))
+        if found is None and self._given is not None:
+            raise ValueError(f"No file and no array is named {self._given!r}. The arrays are: {', '.join(arrays)}.")
+        return found
+
+
+def _file(given: Any) -> Path | None:
+    path = Path(given) if isinstance(given, str | os.PathLike) else None
+    return path if path and (path.suffix.lower() in SUFFIXES or path.is_file()) else None
+
+
+def _by_epoch(paths: Sequence[Path]) -> _ByEpoch:
     """Arrays by name, under the epoch that their file holds or is named for."""
-    groups: dict[float | None, dict[str, StoredArray]] = {}
+    found: _ByEpoch = {}
     for path in paths:
         arrays, match = list_arrays(path), _EPOCH.search(path.stem)
         epoch = float(match[1] or match[2]) if match else None
         for array in arrays:
             if (array.key or "").lower() == "epoch" and array.shape in ((), (1,)):
                 epoch = float(_epochs_in(array)[0])
-        group = groups.setdefault(epoch, {})
+        group = found.setdefault(epoch, {})
         for array in arrays:
             name = array.key or _EPOCH.sub("", path.stem).strip("_.- ") or "layer"
             if name in group and array.shape and name.lower() not in _CLOCK_NAMES:
@@ -103,28 +149,15 @@ def _by_epoch(paths: Sequence[Path]) -> dict[float | None, dict[str, StoredArray
                 )
             if array.shape:
                 group[name] = array
-    return groups
+    return found
 
 
-def _labels_in(path: Path) -> Any:
+def _only_array(path: Path, usual: Sequence[str]) -> Any:
     arrays = list_arrays(path)
-    named = arrays if len(arrays) == 1 else [a for a in arrays if (a.key or "").lower() in _LABEL_NAMES]
+    named = arrays if len(arrays) == 1 else [a for a in arrays if (a.key or "").lower() in usual]
     if len(named) != 1:
-        raise ValueError(f"{path} must hold one array, or one named 'labels'. It holds {len(arrays)}.")
+        raise ValueError(f"{path} must hold one array, or one named {usual[0]!r}. It holds {len(arrays)}.")
     return named[0].load()
-
-
-def _take_labels(arrays: dict[str, StoredArray], labels: Any) -> Any:
-    """Remove the labels from among the layers, and return those to use."""
-    usual = {name: arrays.pop(name) for name in list(arrays) if name.lower() in _LABEL_NAMES}
-    if isinstance(labels, str):
-        array = usual.get(labels) or arrays.pop(labels, None)
-        return array.load() if array else None
-    if labels is None and len(usual) > 1:
-        raise ValueError(f"The labels could be {' or '.join(map(repr, usual))}. Name them with the labels option.")
-    if labels is None:
-        return next(iter(usual.values())).load() if usual else None
-    return None if labels is False else labels
 
 
 def _take_clock(arrays: dict[str, StoredArray]) -> StoredArray | None:
@@ -174,6 +207,11 @@ def _epochs_in(array: StoredArray) -> np.ndarray:
     return epochs.astype(float)
 
 
-def _load(moment: Moment, arrays: Mapping[str, StoredArray], labels: np.ndarray | None, row: int | None) -> Observation:
-    layers = {name: array.load(row) for name, array in arrays.items()}
-    return Observation(moment, SPLIT, layers, {} if labels is None else {ONLY_TARGET: labels})
+def _load(
+    arrays: Mapping[str, StoredArray],
+    targets: dict[str, np.ndarray],
+    groups: np.ndarray | None,
+    row: int | None,
+    moment: Moment,
+) -> Observation:
+    return Observation(moment, SPLIT, {name: array.load(row) for name, array in arrays.items()}, targets, groups=groups)

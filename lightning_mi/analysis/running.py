@@ -21,7 +21,7 @@ from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.history.saving import LADDERS
 from lightning_mi.history.selecting import Names, select
 from lightning_mi.observation import Moment
-from lightning_mi.recording import References, SplitReading, facts_of, read, record
+from lightning_mi.recording import References, SplitReading, facts_of, read, record, remarks
 from lightning_mi.snapshots import FOLDER_NAME as SNAPSHOTS
 from lightning_mi.snapshots import snapshots_of
 
@@ -41,6 +41,7 @@ def analyze(
     range: tuple[float, float] | None = None,
     sigma: Numbers = None,
     labels: Any = None,
+    groups: Any = None,
     layers: Names = None,
     splits: Names = None,
     first_axis: str | None = None,
@@ -61,7 +62,9 @@ def analyze(
         range: The (low, high) that `bins` cuts; by default each layer's present range.
         sigma: Noise widths. Each gives a kernel estimator, in place of those in `estimators`.
         labels: For array files: an array, a file, the name of an array in the source, or False for none.
-            By default the array named labels, label, y, target or targets.
+            By default the array named labels, label, y, target or targets. For several targets, a dictionary of
+            these by name, with the main one first.
+        groups: For array files: each row's group, given like one target. By default the array named groups or group.
         layers: Names or globs; all by default.
         splits: Names or globs; all by default.
         first_axis: For array files: "samples", or "epochs" if each array stacks its epochs.
@@ -71,7 +74,7 @@ def analyze(
     """
     if output is not None:
         _check_output(output)
-    live, stored = _open(source, labels, layers, splits, first_axis)
+    live, stored = _open(source, labels, groups, layers, splits, first_axis)
     settings = live.history.settings if live else {}
     own = live.estimators if live and "estimators" in settings else default_estimators()
     options = {"eps": eps, "eps_factor": eps_factor, "width": width, "bins": bins, "range": range, "sigma": sigma}
@@ -125,6 +128,7 @@ class _Reader:
         self._inherited = inherited
         self._problems: dict[tuple[str, str | None], str] = {}
         self._references: References = {}
+        self._remarks: list[str] = []
 
     def read(self, part: Stored) -> SplitReading:
         observation, live = part.load(), self._live
@@ -148,6 +152,8 @@ class _Reader:
                     layer.values[series[2:4]] = value
         elif before := self._history.splits.get(part.split):
             _check_alike(before, reading.facts, part.moment.epoch)
+        else:
+            self._remarks = remarks(observation, self._suite)
         return reading
 
     def report_problems(self) -> None:
@@ -155,6 +161,8 @@ class _Reader:
         if not any(key[2] in names for key in self._history.columns(len(self._history))[0]):
             reason = next(iter(self._problems.values()), "These estimators need labels, and there are none.")
             raise ValueError(f"Nothing could be measured. {reason}")
+        for remark in self._remarks:
+            warnings.warn(remark, stacklevel=3)
         for sentence in self._problems.values():
             warnings.warn(f"Values are missing. {sentence}", stacklevel=3)
 
@@ -178,21 +186,28 @@ def _check_alike(before: SplitFacts, now: SplitFacts, epoch: float) -> None:
         )
     if (before.label_entropy is None) != (now.label_entropy is None):
         raise ValueError(f"Only some epochs have labels (see epoch {epoch:g}). Give them for all.")
+    if (before.num_groups is None) != (now.num_groups is None):
+        raise ValueError(f"Only some epochs have groups (see epoch {epoch:g}). Give them for all.")
 
 
 def _open(
-    source: files.Folder | Iterable[files.Folder], labels: Any, layers: Names, splits: Names, first_axis: str | None
+    source: files.Folder | Iterable[files.Folder],
+    labels: Any,
+    groups: Any,
+    layers: Names,
+    splits: Names,
+    first_axis: str | None,
 ) -> tuple[LiveRun | None, list[Stored]]:
     given = listed(source)
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise TypeError("source must be a run's folder or array files. For an array in memory, use measure().")
     paths = _array_files(given)
     if paths:
-        stored = stored_arrays(paths, labels, layers, first_axis)
+        stored = stored_arrays(paths, labels, groups, layers, first_axis)
         select("split", splits, [stored[0].split])
         return None, stored
-    if labels is not None or first_axis is not None:
-        raise ValueError("A run's snapshots hold their own labels and axes. Those options are for array files.")
+    if labels is not None or groups is not None or first_axis is not None:
+        raise ValueError("A run's snapshots hold their own labels, groups and axes. Those options are for array files.")
     history = History.load(os.fspath(given[0]).rstrip("/").removesuffix(f"/{SNAPSHOTS}"))
     snapshots = snapshots_of(history)
     wanted = select("split", splits, (snapshot.split for snapshot in snapshots))
