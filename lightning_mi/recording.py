@@ -16,6 +16,7 @@ from lightning_mi.estimators.decoder import DecoderEstimator
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.near_copies import share_with_near_copies
 from lightning_mi.estimators.reference import Reference
+from lightning_mi.estimators.sharing import for_each_layer
 from lightning_mi.estimators.suite import Calibrations, Suite
 from lightning_mi.history import History, LayerReading, Problem, SplitFacts
 from lightning_mi.labels import UNLABELLED
@@ -106,12 +107,15 @@ def read(
         device: A GPU for the heavy work.
     """
     readings = {name: LayerReading(problems=[Problem(reason)]) for name, reason in observation.missing.items()}
-    for name in observation.layers:
-        if only is None or name in only:
-            reference = references.setdefault((observation.split, name), Reference())
-            readings[name] = _read_layer(observation, name, suite, learnt(observation.split, name), reference, device)
-            _hold_against_loss(readings[name], observation, name, suite)
-    return readings
+    layers = {name: t for name, t in observation.layers.items() if only is None or name in only}
+
+    def estimate(name: str) -> LayerReading:
+        reference = references.setdefault((observation.split, name), Reference())
+        reading = _read_layer(observation, name, suite, learnt(observation.split, name), reference, device)
+        _hold_against_loss(reading, observation, name, suite)
+        return reading
+
+    return readings | for_each_layer(estimate, layers, suite.estimators, device)
 
 
 def record(history: History, moment: Moment, readings: Iterable[SplitReading], loss: float | None = None) -> None:

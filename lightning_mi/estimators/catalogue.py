@@ -55,6 +55,11 @@ def default_estimators() -> list[Estimator]:
     return [kind() for kind in _DEFAULT]
 
 
+def is_default_kind(estimator: Estimator) -> bool:
+    """Whether an estimator is of one of the defaults' classes, with any arguments."""
+    return type(estimator) in _DEFAULT
+
+
 def resolve(estimators: Estimator | Iterable[Estimator] | None) -> list[Estimator]:
     """A checked list from None, one estimator or several."""
     if estimators is None:

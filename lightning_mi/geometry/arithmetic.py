@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from lightning_mi.compiling import compiled, inner
 from lightning_mi.resources import process_wide
+from lightning_mi.threads import own_threads
 
 # Up to this many units, vectorised differences beat a matrix product on a CPU.
 NARROW = 32
@@ -17,30 +16,24 @@ NARROW = 32
 
 @contextmanager
 def strict_arithmetic() -> Iterator[None]:
-    """Make float32 on the CPU mean float32, whatever the caller's settings, and hold NumPy to torch's threads.
+    """Make float32 on the CPU mean float32, whatever the caller's settings, and keep to torch's number of threads.
 
     Autocast, and oneDNN under `set_float32_matmul_precision`, would multiply in bfloat16. A GPU needs no
     such guard, because products there are float64, which neither TF32 nor autocast touches.
     """
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _plain_libraries():
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_onednn(), own_threads():
         yield
 
 
 @process_wide
 @contextmanager
-def _plain_libraries() -> Iterator[None]:
+def _without_onednn() -> Iterator[None]:
     enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with _blas().limit(limits=torch.get_num_threads()):
-            yield
+        yield
     finally:
         torch.backends.mkldnn.enabled = enabled
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(internal_api="openblas")
 
 
 # Said outright, since Numba would otherwise inherit a caller's licence to reorder the sum.

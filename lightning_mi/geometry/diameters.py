@@ -9,7 +9,7 @@ from scipy import sparse
 from lightning_mi.compiling import compiled
 from lightning_mi.geometry.arithmetic import NARROW, as_columns, close_squares, exact_squares, squares_from
 from lightning_mi.geometry.distances import STRIP_CELLS
-from lightning_mi.geometry.products import cached_spans
+from lightning_mi.geometry.products import cached_spans, times
 
 _SAFETY = 1 + 1e-9
 _STRIP_ROWS = 128
@@ -102,6 +102,6 @@ def _farthest(
     for start in range(0, len(members), height):
         rows = slice(start, start + height)
         band = slice(start, int(bounds[clusters[rows][-1] + 1]))
-        scores = torch.addmm(norms[band], moved[rows], moved[band].T, alpha=-2)
+        scores = times(moved[rows], moved[band].T).mul_(-2).add_(norms[band])
         partners.append(start + scores.masked_fill_(groups[rows, None] != groups[band], -torch.inf).argmax(1))
     return members[torch.cat(partners).cpu().numpy()]

@@ -1,23 +1,23 @@
 """Approximate squared distances between all points, a strip at a time, with a bound on their error."""
 
-import itertools
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
 from lightning_mi.compiling import compiled
-from lightning_mi.geometry.arithmetic import NARROW, as_columns, squares_from
-from lightning_mi.geometry.products import cached_spans
+from lightning_mi.geometry.arithmetic import NARROW, as_columns, close_squares, squares_from
+from lightning_mi.geometry.products import add_products, cached_spans, lower_tiles, tiles
+from lightning_mi.threads import cached_property, side_by_side
 
 CACHE_BYTES = 1 << 27
 STRIP_CELLS = 1 << 24
 _STRIP_ROWS = 256
-_TILE = 512
 _CHUNK = 1024
 _SMALL = 512
+# Rows of 2ᵏ cells would all share a few cache sets.
+_PADDING = 16
 
 
 class Distances:
@@ -43,8 +43,9 @@ class Distances:
         # fixed direction, so that a change in the last bit does not choose others.
         direction = (np.random.default_rng(0).uniform(-1, 1, width) / width).astype(points.dtype)
         some = np.sort(points[np.argsort(points @ direction, kind="stable")[:: max(count // 32, 1)]], axis=0)
-        self._centre = some[len(some) // 4 : len(some) - len(some) // 4].mean(0, dtype=np.float64)
-        norms = _squared_norms(points, self._centre)
+        middle = some[len(some) // 4 : len(some) - len(some) // 4]
+        self.centre = middle.mean(0, dtype=np.float64).astype(points.dtype)
+        norms = _squared_norms(points, self.centre)
         exponent = max(int(np.frexp(norms.max())[1]) // 2, -400)
         single = level == 0 and device is None and count > _SMALL
         if self.by_differences:
@@ -62,6 +63,11 @@ class Distances:
         # A product errs by rounding × (|a|² + |b|²), and |b|² ≤ 2|a|² + 2|a − b|².
         self.slack = underflow + (0 if self.by_differences else 3 * rounding) * self.norms
         self.relative = 2.5 * rounding
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the whole matrix is in memory already."""
+        return vars(self).get("_matrix") is not None
 
     @cached_property
     def finer(self) -> "Distances":
@@ -92,7 +98,7 @@ class Distances:
         """(some of `rows`, matrix[those]) for increasing `rows`. The strips are not to be changed."""
         whole = len(rows) == len(self.points)
         # Some of the rows are not worth building the matrix for.
-        matrix = self._matrix if whole else vars(self).get("_matrix")
+        matrix = self._matrix if whole or self.is_kept else None
         for start, stop in self._spans(len(rows)):
             some = rows[start:stop]
             if matrix is None:
@@ -103,15 +109,19 @@ class Distances:
     def products(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(some rows, their plain uncentred products with all the points in float64), down the whole matrix."""
         # 2a·b = |a|² + |b|² − |a − b|²
-        halves = _squared_norms(self.points, np.zeros(self.points.shape[1])) / 2
+        halves = _squared_norms(self.points, np.zeros_like(self.centre)) / 2
         for rows, strip in self.rows(np.arange(len(self.points))):
             yield rows, halves[rows, None] + halves - strip.double().cpu().numpy() / (2 * self.factor)
 
     @cached_property
     def centred(self) -> torch.Tensor:
         """The points about their centre, stretched so that their squared norms are `norms`."""
-        centred = np.empty(self.points.shape, self.dtype)
-        for rows, gaps in _gaps(self.points, self._centre):
+        count, width = self.points.shape
+        centred = np.empty((count, width + _PADDING * (width > _SMALL)), self.dtype)[:, :width]
+        # A float32 difference is rounded once, as a float64 one is when it is stored.
+        working = np.result_type(self.points, centred) if 2.0**-60 < self._stretch < 2.0**120 else np.float64
+        for rows in cached_spans(count, width):
+            gaps = np.subtract(self.points[rows], self.centre, dtype=working)
             np.multiply(gaps, self._stretch, out=centred[rows], casting="same_kind")
         return torch.from_numpy(centred).to(self.device or "cpu")
 
@@ -126,10 +136,17 @@ class Distances:
             return None
         if self.by_differences or self.device is not None:
             return self._block(np.arange(count), 0)
-        matrix = np.empty((count, count), self.dtype)
-        for rows, columns in itertools.combinations_with_replacement(_tiles(0, count), 2):
-            matrix[rows, columns] = tile = self._tile(rows, columns)
-            matrix[columns, rows] = tile.T
+        *earlier, last = self._chunks()
+        matrix = np.zeros((count, count), self.dtype) if earlier else np.empty((count, count), self.dtype)
+        # Chunk by chunk, since one chunk of all the points stays in the cache.
+        for chunk in earlier:
+            add_products(chunk, matrix)
+
+        def fill(place: tuple[slice, slice]) -> None:
+            matrix[place] = tile = self._tile([last], *place, matrix[place] if earlier else None)
+            matrix[place[::-1]] = tile.T
+
+        side_by_side(fill, lower_tiles(count))
         np.fill_diagonal(matrix, 0)
         return torch.from_numpy(matrix)
 
@@ -153,38 +170,38 @@ class Distances:
             if self.factor != 1:
                 block *= self.factor
         else:
-            for columns in _tiles(start, len(self.points)):
-                block[:, columns.start - start : columns.stop - start] = self._tile(rows, columns)
+            chunks = self._chunks()
+
+            def fill(columns: slice) -> None:
+                block[:, columns.start - start : columns.stop - start] = self._tile(chunks, rows, columns)
+
+            side_by_side(fill, tiles(start, len(self.points)))
             block[np.arange(len(rows)), rows - start] = 0
         return torch.from_numpy(block)
 
-    def _tile(self, rows: np.ndarray | slice, columns: slice) -> np.ndarray:
-        """|a|² + |b|² − 2a·b, a chunk of units at a time, which keeps the error bound from growing with the width."""
+    def _chunks(self) -> list[np.ndarray]:
+        """Products are summed a chunk of units at a time, which keeps the error bound from growing with the width."""
         centred = self.centred.numpy()
-        first, second = centred[rows], centred[columns]
-        # Rows of 2ᵏ cells would all share a few cache sets when the tile is transposed.
-        tile = np.empty((len(first), len(second) + 16), self.dtype)[:, :-16]
-        np.matmul(first[:, :_CHUNK], second[:, :_CHUNK].T, out=tile)
-        for start in range(_CHUNK, first.shape[1], _CHUNK):
-            tile += first[:, start : start + _CHUNK] @ second[:, start : start + _CHUNK].T
+        return [centred[:, start : start + _CHUNK] for start in range(0, centred.shape[1], _CHUNK)]
+
+    def _tile(
+        self, chunks: list[np.ndarray], rows: np.ndarray | slice, columns: slice, so_far: np.ndarray | None = None
+    ) -> np.ndarray:
+        """|a|² + |b|² − 2a·b, from the products `so_far` and those of further chunks."""
+        first, second = chunks[0][rows], chunks[0][columns]
+        tile = np.empty((len(first), len(second) + _PADDING), self.dtype)[:, :-_PADDING]
+        np.matmul(first, second.T, out=tile)
+        for chunk in chunks[1:]:
+            tile += chunk[rows] @ chunk[columns].T
+        if so_far is not None:
+            tile += so_far
         tile *= -2
         tile += self.norms[rows, None].astype(self.dtype) + self.norms[columns].astype(self.dtype)
         return np.maximum(tile, 0, out=tile)
 
 
-def _tiles(start: int, stop: int) -> list[slice]:
-    return [slice(left, min(left + _TILE, stop)) for left in range(start, stop, _TILE)]
-
-
-def _gaps(points: np.ndarray, centre: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """(some rows, those points less the centre in float64), down all the points."""
-    for rows in cached_spans(*points.shape):
-        gaps = points[rows].astype(np.float64)
-        yield rows, np.subtract(gaps, centre, out=gaps)
-
-
 def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.einsum("ij,ij->i", gaps, gaps) for _, gaps in _gaps(points, centre)])
+    return close_squares(points, np.arange(len(points)), centre[None], np.zeros(len(points), np.int64))
 
 
 @compiled()

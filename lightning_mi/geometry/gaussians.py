@@ -8,6 +8,7 @@ import torch
 
 from lightning_mi.compiling import compiled
 from lightning_mi.geometry.distances import Distances
+from lightning_mi.geometry.products import times
 
 _CROSS_CELLS = 1 << 20
 # Taylor's series of 2ˣ, highest power first: within 2·10⁻⁷ for |x| ≤ ½.
@@ -31,8 +32,8 @@ def kernel_sums(distances: Distances, weights: np.ndarray, sigma: float) -> np.n
         stop = start + len(strip)
         # Terms below 2⁻¹⁰⁰ count for nothing, and denormal ones are slow.
         kernel = (strip * rate).clamp_(min=-100).exp2_()
-        sums[start:stop] += kernel @ masses[start:]
-        sums[stop:] += masses[start:stop] @ kernel[:, len(strip) :]
+        sums[start:stop] += times(kernel, masses[start:])
+        sums[stop:] += times(masses[start:stop], kernel[:, len(strip) :])
     return sums.cpu().numpy()
 
 
@@ -63,5 +64,5 @@ def cross_squares(
     height = max(_CROSS_CELLS // len(second), 16)
     for start in range(0, len(first), height):
         rows = torch.from_numpy(first[start : start + height] - centre).to(columns.device)
-        squares = torch.addmm(norms, rows, columns.T, alpha=-2).add_(rows.square().sum(1, keepdim=True))
+        squares = times(rows, columns.T).mul_(-2).add_(norms).add_(rows.square().sum(1, keepdim=True))
         yield start, squares.clamp_(min=0)

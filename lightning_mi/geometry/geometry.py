@@ -1,7 +1,6 @@
 """The geometry that all estimators of a layer share."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,9 +17,11 @@ from lightning_mi.geometry.percentiles import exact_percentile, percentile
 from lightning_mi.geometry.prim import prim
 from lightning_mi.geometry.projection import principal_coordinates
 from lightning_mi.geometry.scale import bulk_scale, scale
+from lightning_mi.geometry.scatter import Scatter
 from lightning_mi.geometry.spectrum import singular_shares
 from lightning_mi.geometry.tree import Tree
 from lightning_mi.geometry.whitening import Whitening
+from lightning_mi.threads import cached_property
 
 _LIST_LENGTH = 46
 
@@ -92,7 +93,7 @@ class Geometry:
     @cached_property
     def singular_shares(self) -> np.ndarray:
         """The singular values of the uncentred rows that are above 0, divided by their sum."""
-        return singular_shares(self.distances, self.weights)
+        return singular_shares(self.distances, self.weights, lambda: self._scatter)
 
     def percentile(self, percent: float) -> float:
         """A percentile of the rows' pairwise distances: to seven digits, and exactly where that matters to
@@ -104,9 +105,11 @@ class Geometry:
 
     def cut(self, radius: float) -> tuple[np.ndarray, np.ndarray]:
         """Each point's cluster at a radius, numbered from 0, and each cluster's diameter."""
-        if "dendrogram" in self.__dict__:
-            return self.dendrogram.cut(radius)
         clusters = self.tree.cut(radius)
+        # A wide layer's tree may have left all the distances on the host, and then they are cheaper to scan.
+        at_hand = self.device is None and self.points.shape[1] > NARROW and self.distances.is_kept
+        if at_hand or "dendrogram" in self.__dict__:
+            return self.dendrogram.cut(radius)
         return clusters, diameters(self.points, clusters, self.device)
 
     def kernel_means(self, sigma: float) -> np.ndarray:
@@ -128,11 +131,15 @@ class Geometry:
     @cached_property
     def whitening(self) -> Whitening:
         """The standardised points' scatter, ready to be inverted with any ridge."""
-        return Whitening(self.distances, self.weights)
+        return Whitening(self._scatter)
 
     def principal_coordinates(self) -> np.ndarray:
         """The points in at most 64 coordinates that keep their leading principal directions, with outliers drawn in."""
         return principal_coordinates(self.distances)
+
+    @cached_property
+    def _scatter(self) -> Scatter:
+        return Scatter(self.distances, self.weights)
 
     @cached_property
     def _lists(self) -> Neighbours:

@@ -1,12 +1,16 @@
 """Products of a layer with itself, a block at a time, so that no further copy of the layer is made."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
+from lightning_mi.threads import side_by_side
+
 _BLOCK_CELLS = 1 << 21
 _CACHED_CELLS = 1 << 16
+_TILE = 512
 # Up to this size float64 costs next to nothing.
 _SMALL = 256
 
@@ -31,18 +35,40 @@ def cached_spans(length: int, other: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, length, step))
 
 
+def tiles(start: int, stop: int) -> list[slice]:
+    """The pieces in which a product is shared among threads."""
+    return [slice(left, min(left + _TILE, stop)) for left in range(start, stop, _TILE)]
+
+
+def lower_tiles(size: int) -> list[tuple[slice, slice]]:
+    """The rows and columns of each tile in the lower half of a square. The cheap ones on the diagonal come last."""
+    parts = tiles(0, size)
+    return [*((rows, columns) for columns, rows in itertools.combinations(parts, 2)), *zip(parts, parts, strict=True)]
+
+
 def gram(blocks: Blocks, shape: tuple[int, ...], device: torch.device | None) -> np.ndarray:
-    """XᵀX or XXᵀ, whichever is smaller, and XᵀX for a square X. They have the same eigenvalues above 0."""
-    everything, total = slice(None), None
-    for span in spans(max(shape), min(shape)):
+    """The lower half of XᵀX or XXᵀ, whichever is smaller, and XᵀX for a square X. Their eigenvalues above 0 agree."""
+    everything, size = slice(None), min(shape)
+    total = np.zeros((size, size), blocks(slice(1), slice(1)).dtype)
+    for span in spans(max(shape), size):
         block = blocks(span, everything).T if shape[0] >= shape[1] else blocks(everything, span)
         if device is None:
-            part = block @ block.T
+            add_products(block, total)
         else:
             moved = torch.from_numpy(block).to(device)
-            part = (moved @ moved.T).cpu().numpy()
-        total = part if total is None else np.add(total, part, out=total)
-        # The next part needs its memory.
-        del part
-    assert total is not None
+            total += times(moved, moved.T).cpu().numpy()
     return total
+
+
+def times(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """`first @ second`. On the host it is NumPy's, since torch's threads cannot be held back for it."""
+    return torch.from_numpy(first.numpy() @ second.numpy()) if first.device.type == "cpu" else first @ second
+
+
+def add_products(block: np.ndarray, total: np.ndarray) -> None:
+    """Add the lower half of block · blockᵀ to `total`."""
+
+    def add(tile: tuple[slice, slice]) -> None:
+        total[tile] += block[tile[0]] @ block[tile[1]].T
+
+    side_by_side(add, lower_tiles(len(block)))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from lightning_mi.geometry.distances import Distances
+from lightning_mi.geometry.products import times
 
 _FAR = 1.5
 _KEPT_WHOLE = 64
@@ -21,8 +22,9 @@ def principal_coordinates(distances: Distances) -> np.ndarray:
     if centred.shape[1] > _KEPT_WHOLE:
         shrink = torch.from_numpy(1 / np.maximum(radii, limit)).to(centred)[:, None]
         start = np.random.default_rng(0).standard_normal((centred.shape[1], _DIRECTIONS))
-        sketch = centred @ torch.from_numpy(start).to(centred) * shrink
-        centred = centred @ torch.linalg.qr((((sketch - sketch.mean(0)) * shrink).T @ centred).T).Q
+        sketch = times(centred, torch.from_numpy(start).to(centred)) * shrink
+        directions = np.linalg.qr(times(((sketch - sketch.mean(0)) * shrink).T, centred).cpu().numpy().T)[0]
+        centred = times(centred, torch.from_numpy(directions).to(centred))
     # About a mean of the points, so that drawing one in cannot lift it out of the space that they span.
     coordinates = centred.double().cpu().numpy()
     coordinates = coordinates - coordinates[radii <= limit].mean(0)

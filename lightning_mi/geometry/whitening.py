@@ -2,13 +2,14 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, get_lapack_funcs, solve_banded, solve_triangular
+from scipy.linalg import cholesky_banded, eigvalsh_tridiagonal, solve_banded
 from scipy.linalg.lapack import dpttrf
 
 from lightning_mi.compiling import compiled
-from lightning_mi.geometry.distances import Distances
-from lightning_mi.geometry.products import Blocks, cached_spans, gram, spans, working_type
-from lightning_mi.geometry.projection import far_limit
+from lightning_mi.geometry.products import spans, tiles
+from lightning_mi.geometry.scatter import Scatter
+from lightning_mi.geometry.tridiagonal import Tridiagonal, turned
+from lightning_mi.threads import side_by_side
 
 # Multiples of the number of rows. A unit's own scatter is a third of that number or less.
 _RIDGES = np.geomspace(1e-9, 10, 21)
@@ -16,11 +17,7 @@ _MOST_FREEDOM = 0.75
 _FITTED_LEVERAGE, _MOST_FITTED = 0.95, 0.1
 _LEAST_STEP = 0.15
 _ROWS_A_FREEDOM = 100
-_JOINED = 128
-_SIDE_BY_SIDE = 64
-
-# Pairs (V, W), each standing for the matrix I − VᵀW on the last units.
-Reflections = list[tuple[np.ndarray, np.ndarray]]
+_LANES = 64
 
 
 class Whitening:
@@ -36,11 +33,12 @@ class Whitening:
         leverages: (len(ridges), m) each point's product with itself.
     """
 
-    def __init__(self, distances: Distances, weights: np.ndarray) -> None:
-        shape, roots = distances.points.shape, np.sqrt(weights)[:, None]
-        dtype = working_type(shape, distances.device)
-        blocks = _standardised(distances, weights, dtype)
-        diagonal, beside, reflections = _tridiagonal(gram(blocks, shape, distances.device))
+    def __init__(self, scatter: Scatter) -> None:
+        shape, weights, dtype = scatter.shape, scatter.weights, scatter.dtype
+        reduced = Tridiagonal(scatter.gram())
+        diagonal, beside = reduced.diagonal.astype(np.float64), reduced.beside.astype(np.float64)
+        reflections = reduced.reflections()
+        del reduced
         lowest, highest = (
             eigvalsh_tridiagonal(diagonal, beside, select="i", select_range=(end, end))[0]
             for end in (0, min(shape) - 1)
@@ -50,19 +48,23 @@ class Whitening:
         least = max(4 * rounding, _RIDGES[0] * weights.sum())
         self.coordinates = np.empty((shape[0], min(shape)), dtype)
         if shape[0] >= shape[1]:
-            for rows in spans(*shape):
-                self.coordinates[rows] = _turned(blocks(rows, slice(None)), reflections)
+
+            def fill(rows: slice) -> None:
+                self.coordinates[rows] = turned(scatter.block(rows), reflections)
+
         else:
             # XXᵀ = Q·LLᵀ·Qᵀ with a bidiagonal L. So the rows of QL have the points' products, and the scatter LᵀL.
             main, below = cholesky_banded([diagonal + least, [*beside, 0]], lower=True)
-            for rows in spans(shape[0], shape[0]):
-                height = len(self.coordinates[rows])
-                turn = _turned(np.eye(height, shape[0], rows.start, dtype), reflections)
+            diagonal, beside = main**2 + below**2, below[:-1] * main[1:]
+
+            def fill(rows: slice) -> None:
+                turn = turned(np.eye(rows.stop - rows.start, shape[0], rows.start, dtype), reflections)
                 self.coordinates[rows] = turn * main.astype(dtype)
                 self.coordinates[rows, :-1] += turn[:, 1:] * below[:-1].astype(dtype)
-            diagonal, beside = main**2 + below**2, below[:-1] * main[1:]
+
+        side_by_side(fill, tiles(0, shape[0]))
         if weights.max() > 1:
-            self.coordinates /= roots.astype(dtype)
+            self.coordinates /= np.sqrt(weights)[:, None].astype(dtype)
         self._bands = np.array([[0, *beside], diagonal, [*beside, 0]])
 
         ridges = np.array([least, *(ridge for ridge in _RIDGES * weights.sum() if ridge > 2 * least)])
@@ -95,77 +97,15 @@ class Whitening:
         return np.hstack(found, dtype=np.float64).reshape(*vectors.shape[:-1], -1)
 
 
-def _standardised(distances: Distances, weights: np.ndarray, dtype: type) -> Blocks:
-    """The points with outliers drawn in and each unit centred and scaled, times the roots of their weights.
-
-    A unit is divided by √(Σx⁴ / Σx²). Like the standard deviation, that makes a quiet unit as loud as any other.
-    Unlike it, it does not magnify a unit that fires on only a few rows.
-    """
-    centred, radii = distances.centred.cpu().numpy(), np.sqrt(distances.norms)
-    shrink = 1 / np.maximum(radii, far_limit(radii))
-    means, scales = _moments(centred, shrink, weights)
-    shrink, means, scales = (part.astype(dtype) for part in (shrink, means, scales))
-    roots: np.ndarray = np.sqrt(weights).astype(dtype)
-
-    def blocks(rows: slice, units: slice) -> np.ndarray:
-        block = np.multiply(centred[rows, units], shrink[rows, None], dtype=dtype)
-        block -= means[units]
-        block *= scales[units]
-        return block if weights.max() == 1 else np.multiply(block, roots[rows, None], out=block)
-
-    return blocks
-
-
-def _moments(points: np.ndarray, shrink: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's mean, and the factor that scales it, which is 0 for a unit that is as good as constant."""
-    parts, factors = list(cached_spans(*points.shape)), shrink * weights / weights.sum()
-    means = sum((factors[rows] @ points[rows] for rows in parts), np.zeros(1))
-    squares, fourths = np.zeros((2, len(means)))
-    for rows in parts:
-        gaps = points[rows].astype(np.float64)
-        gaps *= shrink[rows, None]
-        gaps -= means
-        squares += weights[rows] @ np.square(gaps, out=gaps)
-        fourths += weights[rows] @ np.square(gaps, out=gaps)
-    varies = (fourths > 1e-60 * squares) & (1e-60 * squares > 0)
-    return means, np.sqrt(np.divide(squares, fourths, out=np.zeros_like(means), where=varies))
-
-
-def _tridiagonal(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Reflections]:
-    """The diagonal of QᵀMQ, the band beside it, and Q. The matrix is used up.
-
-    LAPACK gives Q as single reflections. Joined into large blocks, they apply twice as fast as by its own routine.
-    """
-    reduce = get_lapack_funcs("sytrd", [matrix])
-    packed, diagonal, beside, factors, _ = reduce(matrix.T, lower=1, lwork=64 * len(matrix), overwrite_a=1)
-    reflections = []
-    for start in range(0, len(factors), _JOINED):
-        some = factors[start : start + _JOINED]
-        vectors = np.triu(packed[start + 1 :, start : start + len(some)].T, 1)
-        np.fill_diagonal(vectors, 1)
-        # H₁H₂… = I − VᵀTV, where T⁻¹ = triu(VVᵀ, 1) + diag(1 / factors). A factor may be 0.
-        joined = solve_triangular(some[:, None] * (vectors @ vectors.T), np.diag(some), unit_diagonal=True)
-        reflections.append((vectors, joined @ vectors))
-    return diagonal.astype(np.float64), beside.astype(np.float64), reflections
-
-
-def _turned(block: np.ndarray, reflections: Reflections) -> np.ndarray:
-    """block · Q, in place."""
-    for vectors, joined in reflections:
-        rest = block[:, -vectors.shape[1] :]
-        rest -= rest @ vectors.T @ joined
-    return block
-
-
 def _leverages(points: np.ndarray, diagonal: np.ndarray, beside: np.ndarray, ridges: np.ndarray) -> np.ndarray:
     """xᵀ(S + ridge)⁻¹x by forward substitution in S + ridge = LDLᵀ, for all the ridges side by side."""
-    leverages, tile = np.empty((len(ridges), len(points))), np.zeros((len(diagonal), _SIDE_BY_SIDE))
+    leverages, tile = np.empty((len(ridges), len(points))), np.zeros((len(diagonal), _LANES))
     # LAPACK wants one entry beside the diagonal even if there is none.
     factors = [dpttrf(diagonal + ridge, beside if len(beside) else [0.0])[:2] for ridge in ridges]
     inverses = 1 / np.array([pivots for pivots, _ in factors])
     carries = np.array([np.append(0, below)[: len(diagonal)] for _, below in factors])
-    for start in range(0, len(points), _SIDE_BY_SIDE):
-        some, totals = points[start : start + _SIDE_BY_SIDE], np.zeros((len(ridges), _SIDE_BY_SIDE))
+    for start in range(0, len(points), _LANES):
+        some, totals = points[start : start + _LANES], np.zeros((len(ridges), _LANES))
         tile[:, : len(some)] = some.T
         _substitute(tile, carries, inverses, np.zeros_like(totals), totals)
         leverages[:, start : start + len(some)] = totals[:, : len(some)]

@@ -8,7 +8,8 @@ import torch
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import DBSCAN
 
-from lightning_mi.geometry import Geometry, diameters, distances, neighbours, strict_arithmetic
+from lightning_mi.geometry import Geometry, diameters, distances, neighbours, products, strict_arithmetic
+from lightning_mi.geometry.scatter import Scatter
 from tests.support.clouds import CLOUDS
 
 PATHS = ["host", "host in strips", "torch", "torch in strips"]
@@ -23,7 +24,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(distances, "_SMALL", 0)
     monkeypatch.setattr(distances, "_STRIP_ROWS", 128)
     monkeypatch.setattr(distances, "_CHUNK", 32)
-    monkeypatch.setattr(distances, "_TILE", 128)
+    monkeypatch.setattr(products, "_TILE", 128)
     monkeypatch.setattr(diameters, "_STRIP_ROWS", 50)
     if "strips" in request.param:
         monkeypatch.setattr(distances, "CACHE_BYTES", 0)
@@ -122,3 +123,13 @@ def test_low_precision_settings_change_nothing():
     np.testing.assert_array_equal(values[0], expected.tree.lengths)
     assert values[1] == pytest.approx(expected.scale, rel=1e-6)
     np.testing.assert_allclose(values[2], expected.kernel_means(1.0), rtol=1e-4)
+
+
+def test_the_plain_products_are_recovered_from_the_standardised_ones():
+    rng = np.random.default_rng(0)
+    t = np.maximum(rng.normal(size=(600, 270)), 0) * rng.uniform(0.01, 10, 270)
+    t[:, 0], t[:, 1], t[:9] = 0, 3, 6 * t[:9]
+    t = t[rng.integers(600, size=900)].astype(np.float32)
+    geometry, exact = Geometry(t), t.T.astype(np.float64) @ t / 4
+    found = Scatter(geometry.distances, geometry.weights).plain_gram(0.5)
+    np.testing.assert_allclose(np.tril(found), np.tril(exact), rtol=1e-5, atol=1e-4)

@@ -1,0 +1,50 @@
+"""Estimating several layers side by side, in no more memory than the widest layer of a run takes alone."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_mi.estimators.catalogue import is_default_kind
+from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.geometry import strict_arithmetic
+from lightning_mi.geometry.distances import CACHE_BYTES
+from lightning_mi.threads import side_by_side, torch_alone
+
+_Found = TypeVar("_Found")
+_ROOM = 200_000_000
+
+
+def for_each_layer(
+    estimate: Callable[[str], _Found],
+    layers: Mapping[str, Any],
+    estimators: Iterable[Estimator],
+    device: torch.device | None,
+) -> dict[str, _Found]:
+    """`estimate` of each layer's name, in the layers' order.
+
+    A layer that is estimated alone still shares out its large products. So it is on a GPU, whose memory is budgeted
+    for one layer, and with other estimators than the default kinds, whose memory and state we do not know.
+    """
+    needs = {name: _working_bytes(t) for name, t in layers.items()}
+    may_share = device is None and all(map(is_default_kind, estimators))
+    # The longest task goes first, so that the threads end together.
+    sharing = sorted((name for name in needs if may_share and 2 * needs[name] <= _ROOM), key=lambda name: -needs[name])
+
+    def in_a_thread(name: str) -> _Found:
+        with torch_alone():
+            return estimate(name)
+
+    with strict_arithmetic():
+        found = {name: estimate(name) for name in layers if name not in sharing}
+        if sharing:
+            found.update(zip(sharing, side_by_side(in_a_thread, sharing, _ROOM // needs[sharing[0]]), strict=True))
+    return {name: found[name] for name in layers}
+
+
+def _working_bytes(t: Any) -> int:
+    """About what the default estimators hold at once: copies of the layer, its distances, and its units' products."""
+    count, width = len(t), math.prod(t.shape[1:])
+    cells = 3 * count * width + 6 * min(count, width) ** 2 + 1000 * count
+    return max(t.itemsize, 4) * cells + min(4 * count**2, CACHE_BYTES) + 1
