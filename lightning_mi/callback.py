@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_mi.activations.tracing.labelling import Labels, Part
 from lightning_mi.estimators import Estimator
 from lightning_mi.history import History
 from lightning_mi.integrations.lightning.evaluating import Evaluation
@@ -31,14 +32,18 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         estimators: None for the defaults.
         data: "val", "train", a Dataset, a DataLoader, (inputs, labels), or {split name: any of these}.
             None is the first validation loader if there is one, and else the training loader.
-        num_samples: The probe's size. Values depend on it, so compare runs at one size.
+        num_samples: The number of rows. Values depend on it, so compare runs at one size.
         every_n_epochs: Measure at these epochs' ends. With neither interval, it measures at doubling steps
             of the first epoch, at each epoch up to 100, and then at epochs 3% apart. The untrained model
             and the final one are always measured.
         every_n_steps: Measure at multiples of this `global_step`.
         pool: How a conv map or sequence becomes one vector: "flatten", "mean", "first", "last", or a function
             from a batch's tensor to (samples, d). None averages maps to 4×4 and sequences over real positions.
-        labels: A key, index or function of the batch; False for none. None finds and prints them.
+        labels: A key, index or function of the batch; False for none. None finds and prints them. With
+            {name: any of these}, each target is measured, and each further one also given the first.
+        groups: A key, index or function of the batch. Rows of one group, such as one patient's, are held out together.
+        rows: "samples" or "positions". None takes tokens, pixels, frames or nodes as the rows if the loss has a label
+            for each, and if no `pool` is given.
         forward: `forward(module, batch)` runs the model. None replays `validation_step` or `training_step`.
         snapshots: Keep the pooled activations on disk, for `lightning-mi analyze`.
         store_probe: Keep a stream's sampled batches on disk, so that a resumed run has the same probe.
@@ -59,7 +64,9 @@ class InformationPlaneCallback(*CALLBACKS):  # type: ignore[misc]
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
         pool: str | Callable[[Tensor], Tensor] | None = None,
-        labels: bool | int | str | Callable[[Any], Any] | None = None,
+        labels: Labels = None,
+        groups: Part | None = None,
+        rows: str | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         snapshots: bool = False,
         store_probe: bool = False,

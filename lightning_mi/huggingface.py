@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from lightning_mi import files
+from lightning_mi.activations.tracing.labelling import Labels, Part
 from lightning_mi.estimators import Estimator
 from lightning_mi.history import History
 from lightning_mi.integrations.huggingface import TrainerHost, calling_trainer
@@ -46,7 +47,9 @@ class InformationPlaneCallback(TrainerCallback):
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
         pool: str | Callable[[Tensor], Tensor] | None = None,
-        labels: bool | int | str | Callable[[Any], Any] | None = None,
+        labels: Labels = None,
+        groups: Part | None = None,
+        rows: str | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         snapshots: bool = False,
         store_probe: bool = False,

@@ -15,7 +15,9 @@ class Moment(NamedTuple):
 
 @dataclass
 class Observation:
-    """Some layers of a model on one split at one moment. Row i of every array belongs to the same sample.
+    """Some layers of a model on one split at one moment. Row i of every array is the same sample or position.
+
+    Where the rows are positions, a layer that has none has another number of rows, one for each sample, and no targets.
 
     Attributes:
         moment: When the model was observed.
@@ -25,7 +27,8 @@ class Observation:
             labels.
         second_passes: For the layers that differ when the same inputs pass again, that second pass.
         missing: For the layers that could not be read, the reason.
-        losses: For the layers that are the model's output, its cross-entropy on the main target, in bits.
+        loss: The model's own cross-entropy on the main target, in bits, if its output is known.
+        outputs: The layers that are that output.
         doubt: Why the rows may not be those of their labels, and what to change; None if nothing says so.
         groups: n numbers from 0. Rows of one group are not independent, as the tokens of one text are not, and are
             held out together. None if each row stands alone.
@@ -37,7 +40,8 @@ class Observation:
     targets: dict[str, np.ndarray] = field(default_factory=dict)
     second_passes: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None
+    outputs: tuple[str, ...] = ()
     doubt: str | None = None
     groups: np.ndarray | None = None
 

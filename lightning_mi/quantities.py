@@ -6,6 +6,8 @@ from typing import NamedTuple
 BITS = "bits"
 # The name of a run's target if it has just one.
 ONLY_TARGET = "label"
+# What the model's own loss proves. It is filed under the output, or under `WHOLE_MODEL` if that is not measured.
+FLOOR, WHOLE_MODEL = ("loss", "i_ty_floor"), "model"
 
 
 class Quantity(NamedTuple):
@@ -43,6 +45,7 @@ _ESTIMATED = {
 # These come from no estimator, and are filed under a name that no estimator may take.
 _DESCRIPTIVE = {
     ("layer", "scale"): Quantity("Layer scale", "activation"),
+    FLOOR: Quantity("What the model's own loss proves", needs_target=True),
     ("weights", "norm"): Quantity("Weight norm", "weight"),
     ("gradient", "mean_norm"): Quantity("Norm of the gradient's mean", "loss per weight"),
     ("gradient", "std_norm"): Quantity("Norm of the gradient's deviation", "loss per weight"),

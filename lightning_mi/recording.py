@@ -4,7 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from lightning_mi.estimators.near_copies import share_with_near_copies
 from lightning_mi.estimators.reference import Reference
 from lightning_mi.estimators.sharing import for_each_layer
 from lightning_mi.estimators.suite import Calibrations, Suite
-from lightning_mi.history import History, LayerReading, Problem, SplitFacts
+from lightning_mi.history import History, LayerReading, Problem, SplitFacts, Value
 from lightning_mi.labels import UNLABELLED
 from lightning_mi.observation import Moment, Observation
-from lightning_mi.quantities import declared
+from lightning_mi.quantities import FLOOR, WHOLE_MODEL, declared
 
 # A decoder may fall this far short of what the loss proves, since it learns from the probe alone.
 _FLOOR_SHARE, _FLOOR_BITS = 0.25, 0.25
@@ -35,13 +35,16 @@ References = dict[tuple[str, str], Reference]
 class SplitReading:
     """One measurement of one split: its name in the History, its facts, and the readings by layer.
 
-    `remarks` is what the estimators have to say about its labels.
+    `remarks` is what the estimators have to say about its labels. `floor` is what the model's own loss proves, which
+    is filed under the layer `output`.
     """
 
     name: str
     facts: SplitFacts
     layers: dict[str, LayerReading] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    floor: float | None = None
+    output: str = WHOLE_MODEL
 
 
 def facts_of(observation: Observation) -> SplitFacts:
@@ -49,7 +52,7 @@ def facts_of(observation: Observation) -> SplitFacts:
     labels, layers, groups = observation.labels, observation.layers, observation.groups
     targets = {name: code_entropy(y[y != UNLABELLED]) for name, y in observation.targets.items()}
     return SplitFacts(
-        max(map(len, layers.values()), default=0),
+        max(map(len, layers.values()), default=0) if groups is None else len(groups),
         next(iter(targets.values()), None),
         None if labels is None else _digest(labels),
         {name: math.prod(t.shape[1:]) for name, t in layers.items()},
@@ -78,6 +81,14 @@ def remarks(observation: Observation, suite: Suite) -> list[str]:
                 "they are views of one item, such as frames of a video, I(T;Y) is too high for new items: pass groups=."
             )
     return said
+
+
+def floor_of(observation: Observation) -> float | None:
+    """H(Y) less the model's own cross-entropy, which I(T;Y) of its output and of all before it cannot be below."""
+    labels = observation.labels
+    if labels is None or observation.loss is None:
+        return None
+    return max(code_entropy(labels[labels != UNLABELLED]) - observation.loss, 0.0)
 
 
 def name_in(history: History, split: str, facts: SplitFacts) -> str:
@@ -126,6 +137,8 @@ def record(history: History, moment: Moment, readings: Iterable[SplitReading], l
         del facts["widths"]
         history.describe(reading.name, **facts)
         by_split[reading.name] = reading.layers
+        if reading.floor is not None:
+            reading.layers.setdefault(reading.output, LayerReading()).values[FLOOR] = Value(reading.floor)
     history.record(*moment, by_split, loss)
 
 
@@ -138,6 +151,9 @@ def _read_layer(
     device: torch.device | None,
 ) -> LayerReading:
     """Targets that have a label in the same rows share one geometry. What is learnt comes from all the rows."""
+    if observation.groups is not None and len(observation.layers[name]) != len(observation.groups):
+        # It has no positions, and so a row for each sample.
+        observation = replace(observation, targets={}, groups=None)
     t, again, labels = observation.layers[name], observation.second_passes.get(name), observation.labels
     main = next(iter(observation.targets), None)
 
@@ -175,8 +191,7 @@ def _hold_against_loss(reading: LayerReading, observation: Observation, name: st
         reading.doubts += [observation.doubt] * bool(marked)
         for further in reading.further.values():
             further.mark(further.values)
-    elif name in observation.losses:
-        floor = (facts_of(observation).label_entropy or 0.0) - observation.losses[name]
+    elif name in observation.outputs and (floor := floor_of(observation)):
         # The other estimators measure at a resolution of their own, at which less may truly be left.
         decoders = [one.name for one in suite.estimators if isinstance(one, DecoderEstimator)]
         read = {one: reading.values[one, "i_ty"].value for one in decoders if (one, "i_ty") in reading.values}

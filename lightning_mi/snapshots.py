@@ -5,7 +5,7 @@ import json
 import math
 import posixpath
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,8 @@ class Snapshot:
     step: int
     split: str
     layers: tuple[str, ...]
-    losses: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None
+    outputs: tuple[str, ...] = ()
     doubt: str | None = None
     targets: tuple[str, ...] = ()
 
@@ -55,9 +56,7 @@ class Snapshot:
         groups = tensors["groups"].numpy() if "groups" in tensors else None
         moment = Moment(self.epoch, self.step)
         layers, again = by_layer("activations"), by_layer("second_pass")
-        return Observation(
-            moment, self.split, layers, targets, again, losses=self.losses, doubt=self.doubt, groups=groups
-        )
+        return Observation(moment, self.split, layers, targets, again, {}, self.loss, self.outputs, self.doubt, groups)
 
 
 def save_snapshot(folder: files.Folder, index: int, observation: Observation) -> None:
@@ -84,7 +83,8 @@ def save_snapshot(folder: files.Folder, index: int, observation: Observation) ->
         "split": split,
         "layers": list(observation.layers),
         "targets": list(observation.targets),
-        "losses": observation.losses,
+        "loss": observation.loss,
+        "outputs": list(observation.outputs),
         "doubt": observation.doubt,
     }
     content = safetensors.torch.save(tensors, {"lightning_mi": json.dumps(facts)})
@@ -106,9 +106,9 @@ def list_snapshots(folder: files.Folder) -> list[Snapshot]:
     for _, name in _stored(folder):
         facts = _facts(folder, name)
         moment = facts["epoch"], facts["step"]
-        checks = facts.get("losses", {}), facts.get("doubt")
+        loss, outputs, doubt = facts.get("loss"), tuple(facts.get("outputs", ())), facts.get("doubt")
         layers, targets = tuple(facts["layers"]), tuple(facts.get("targets", [ONLY_TARGET]))
-        snapshots.append(Snapshot(folder, name, *moment, facts["split"], layers, *checks, targets))
+        snapshots.append(Snapshot(folder, name, *moment, facts["split"], layers, loss, outputs, doubt, targets))
     return snapshots
 
 

@@ -1,6 +1,7 @@
 """Looking inside batches and module outputs of any shape."""
 
 import copy
+import itertools
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,16 @@ class Probe:
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
+
+
+class ProbeHead(Probe):
+    """A probe's first `count` batches, which hold `num_samples` samples."""
+
+    def __init__(self, probe: Probe, count: int, num_samples: int) -> None:
+        self._probe, self._count, self.num_samples = probe, count, num_samples
+
+    def __iter__(self) -> Iterator[Batch]:
+        return itertools.islice(self._probe, self._count)
 
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

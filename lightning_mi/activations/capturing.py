@@ -18,7 +18,7 @@ from lightning_mi.activations.pooling import Pool, check_pool
 from lightning_mi.activations.recorder import record
 from lightning_mi.activations.runner import Runner, call_model
 from lightning_mi.activations.sandbox import untouched, waiting_lazy_modules
-from lightning_mi.activations.tracing.plan import make_plan
+from lightning_mi.activations.tracing.plan import Choices, make_plan
 from lightning_mi.activations.tracing.selection import Layers, check_layers
 
 
@@ -69,8 +69,8 @@ def capture(
         if isinstance(inputs, np.ndarray):
             inputs = torch.tensor(inputs, dtype=_input_type(model, inputs))
         batches = _split(model, inputs, batch_size)
-    runner = Runner(model, forward or step)
-    found = record(runner, make_plan(runner, batches, layers, pool, False), batches, seed, {}, twice=False)[0]
+    runner, choices = Runner(model, forward or step), Choices(layers, pool, False, seed, rows="samples")
+    found = record(runner, make_plan(runner, batches, choices), batches, seed, {}, twice=False)[0]
     if layers is None and found.layers:
         found.leave_out_partial()
     for name, problem in found.problems.items():

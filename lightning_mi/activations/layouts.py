@@ -68,9 +68,24 @@ class Layout(NamedTuple):
         return places % step.samples if self.kind == "tiles" else places // each
 
 
+class Cover(NamedTuple):
+    """Which cell of a layer covers each position, where the rows are positions.
+
+    Attributes:
+        kind: The cells are "scaled" to the same extent, or have the same size and line up at the "start", "centre" or
+            "end". "patches" are a picture's cells as one sequence, and "picked" is the input of a loss.
+        axes: Which of the layer's position axes these are.
+        extra: How many other tokens stand before the patches.
+    """
+
+    kind: Literal["scaled", "start", "centre", "end", "patches", "picked"]
+    axes: tuple[int, ...] = ()
+    extra: int = 0
+
+
 @dataclass(frozen=True)
 class Tap:
-    """A layer: where its activations are read, and how they become one vector a sample.
+    """A layer: where its activations are read, and how they become one vector a row.
 
     Attributes:
         name: The layer's name: `fc`, `fc.input`, `act:2` for a module's second call, or `output`.
@@ -81,6 +96,9 @@ class Tap:
         has_views: Whether its tiles are separate views of the samples, of which one is read.
         masked: The axis that a mask in the batch is about, if there is one.
         view: Which of those views is read, from 0.
+        cover: How it covers the positions that are the rows; None if it is pooled for each sample.
+        has_sinks: Whether its model has attention, so that its mean over positions leaves out the sinks.
+        is_causal: Whether none of its positions depends on a later one.
     """
 
     name: str
@@ -91,3 +109,6 @@ class Tap:
     has_views: bool = False
     masked: MaskedAxis | None = None
     view: int = 0
+    cover: Cover | None = None
+    has_sinks: bool = False
+    is_causal: bool = False

@@ -4,40 +4,32 @@ import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import torch
 
-from lightning_mi.activations import norms, targets
-from lightning_mi.activations.batches import Batch, Probe
-from lightning_mi.activations.pooling import WIDEST, Pool
+from lightning_mi.activations import classes, norms, targets
+from lightning_mi.activations.batches import Batch, Probe, ProbeHead
+from lightning_mi.activations.census import Census, take_census
+from lightning_mi.activations.pooling import WIDEST
 from lightning_mi.activations.recorder import Recorder, record
 from lightning_mi.activations.runner import Runner
-from lightning_mi.activations.tracing.labelling import Labels
-from lightning_mi.activations.tracing.plan import NO_ROWS, Plan, make_plan
-from lightning_mi.activations.tracing.selection import Layers
-from lightning_mi.labels import UNLABELLED, partial_codes
+from lightning_mi.activations.tracing.plan import NO_ROWS, Choices, Plan, make_plan
+from lightning_mi.activations.tracing.scoring import NoPositionsError
+from lightning_mi.labels import UNLABELLED, group_codes
 from lightning_mi.observation import Moment, Observation
-from lightning_mi.quantities import ONLY_TARGET
 from lightning_mi.resources import is_out_of_memory
 
+_MOVED = (
+    "The step's loss no longer has the targets by which the rows were chosen, as when the share of masked tokens "
+    "changes during training. Pass forward=lambda module, batch: ... to run the model with a fixed share."
+)
 _MIXES = "it mixes or reorders its samples"
 _MISMATCH = (
     "The rows and labels that are read no longer give the step's own loss, as when it begins to mix or reorder its "
     "samples during training. Pass forward=lambda module, batch: ... to run the model without that."
 )
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The user's `layers=`, `pool=`, `labels=` and `seed=`."""
-
-    layers: Layers
-    pool: Pool
-    labels: Labels
-    seed: int
 
 
 class Observer:
@@ -52,7 +44,8 @@ class Observer:
 
     Attributes:
         widths: The units of each layer as it is observed, in execution order; empty until then.
-        poolings: How each layer becomes one vector a sample.
+        poolings: How each layer becomes one vector a row.
+        samples_needed: About how many samples fill the rows, if those are positions.
     """
 
     def __init__(self, split: str, probe: Probe, runners: Sequence[Runner], choices: Choices, room: int) -> None:
@@ -60,7 +53,12 @@ class Observer:
         self._split, self._probe, self._runners, self._choices = split, probe, list(runners), choices
         self.widths: dict[str, int] = {}
         self.poolings: dict[str, str] = {}
+        self.samples_needed: int | None = None
         self._parts: list[Plan] = []
+        self._targets: dict[str, classes.Target] = {}
+        self._groups: np.ndarray | None = None
+        self._census: Census | None = None
+        self._no_positions: str | None = None
         self._refusals: dict[str, str] = {}
 
     def observe(self, moment: Moment, statistics: norms.Statistics | None = None) -> Iterator[Observation]:
@@ -72,11 +70,16 @@ class Observer:
         """
         statistics = dict(statistics or {})
         found, again = self._first_part(statistics)
-        losses, doubt = self._against_loss(found)
+        (loss, doubt), outputs = self._against_loss(found), self._parts[0].outputs
+        codes = {name: target.codes for name, target in self._targets.items() if target.codes is not None}
+        # The others would otherwise be logged under the main target's keys.
+        codes = codes if next(iter(self._targets)) in codes else {}
         for part in self._parts:
             if part is not self._parts[0]:
                 found, again = record(self._runner, part, self._probe, self._choices.seed, statistics)
-            yield Observation(moment, self._split, found.layers, self._targets, again, found.problems, losses, doubt)
+            yield Observation(
+                moment, self._split, found.layers, codes, again, found.problems, loss, outputs, doubt, self._groups
+            )
             # The next part's pass needs their memory.
             del found, again
 
@@ -86,10 +89,23 @@ class Observer:
         way = "" if self._runner is self._runners[0] else f", run as {self._runner.name}"
         return {name: how + way for name, how in self.poolings.items()}
 
+    @property
+    def rows(self) -> str:
+        """What the rows are, in the plural."""
+        return "samples" if self._census is None else f"positions in {self._census.samples:,} samples"
+
     def describe(self) -> list[str]:
         """Lines for the opening message: the layers, their pooling and the labels that were found."""
         plan = self._parts[0]
         lines = [f"layers (units): {', '.join(f'{name} ({width})' for name, width in self.widths.items())}"]
+        if plan.positions:
+            lines.append(
+                "a row is one position, and those of one sample are held out together. Padding"
+                f"{', the first position, which is an attention sink,' * plan.positions.is_causal} and positions that "
+                "the loss ignores are left out. Pass rows='samples' for one row a sample."
+            )
+        elif self._no_positions:
+            lines.append(f"a row is one sample and not one position, since {self._no_positions}")
         lines += [f"{how}: {names}" for how, names in _grouped(self.poolings).items()]
         if wide := [f"{name} (from {width:,})" for name, width in self._unprojected.items() if width > WIDEST]:
             lines.append(f"projected to {WIDEST:,} units by a seeded random map: {', '.join(wide)}")
@@ -104,10 +120,17 @@ class Observer:
         if coupled := [name for name in plan.coupled if name in self.widths]:
             lines.append(f"also depend on the other samples of their batch: {', '.join(coupled)}")
         lines += [f"left out, {reason}: {names}" for reason, names in _grouped(plan.skipped).items()]
-        if self._targets:
-            return [*lines, f"labels: {self._label_note}"]
+        if plan.groups and self._groups is not None:
+            lines.append(f"groups: {plan.groups.description}, {self._groups.max() + 1:,} of them, each held out whole")
+        main, *further = self._targets
+        target = self._targets[main]
+        if isinstance(self._choices.labels, Mapping) and target.codes is not None:
+            lines.append(f"main target {main!r}: {self._targets[main].note}")
+            return lines + [f"target {name!r}, also given {main!r}: {self._targets[name].note}" for name in further]
+        if target.codes is not None:
+            return [*lines, f"labels: {target.note}"]
         fix = " Name them with labels=, a key, index or function of the batch." * (self._choices.labels is not False)
-        return [*lines, f"labels: none ({self._label_note}), so only I(X;T) is measured.{fix}"]
+        return [*lines, f"labels: none ({target.note}), so only I(X;T) is measured.{fix}"]
 
     def _first_part(self, statistics: norms.Statistics) -> tuple[Recorder, dict[str, torch.Tensor]]:
         """Begin with the first way to run the model that yields layers, or go on with it."""
@@ -122,7 +145,12 @@ class Observer:
                     raise
                 errors.append(error)
                 if not (runner.is_guess and self._refusals):
-                    self._refusals[runner.name] = f"{type(error).__name__}: {error}"
+                    is_about_rows = isinstance(error, NoPositionsError)
+                    self._refusals[runner.name] = (
+                        f"the rows cannot be positions, since {error}. Leave rows= out."
+                        if is_about_rows
+                        else f"{type(error).__name__}: {error}"
+                    )
                 # Its frames hold the failed pass's activations.
                 traceback.clear_frames(error.__traceback__)
         raise ValueError(
@@ -132,19 +160,33 @@ class Observer:
 
     def _begin(self, runner: Runner, statistics: norms.Statistics) -> tuple[Recorder, dict[str, torch.Tensor]]:
         choices, probe, first = self._choices, self._probe, list(itertools.islice(self._probe, 1))
-        plan, trial = self._try(runner, first, statistics)
-        if unmixed := plan.alone:
+        plan, census = make_plan(runner, first, choices, statistics), None
+        if plan.positions:
+            try:
+                census = take_census(runner, plan, probe, choices.num_rows, choices.seed)
+            except NoPositionsError as error:
+                if choices.rows is not None:
+                    raise
+                scoring = plan.positions.scoring
+                self._no_positions = str(error) if scoring and scoring.losses else None
+                choices = replace(choices, rows="samples")
+                plan = make_plan(runner, first, choices, statistics)
+        if census:
+            plan, probe = self._at_positions(plan, census), ProbeHead(probe, census.batches, census.samples)
+        plan, trial = self._try(runner, plan, first, statistics)
+        if (unmixed := plan.alone) and not census:
             runner, plan, trial = self._shortcut(runner, plan, first, statistics) or (runner, plan, trial)
         parts = _in_parts(plan, trial, probe.num_samples, self._room)
-        found, again = record(runner, parts[0], probe, choices.seed, statistics, with_labels=True)
+        found, again = record(runner, parts[0], probe, choices.seed, statistics, with_labels=not census)
         if not found.layers:
             raise ValueError("layer {!r} cannot be read. {}".format(*next(iter(found.problems.items()))))
         left_out = found.leave_out_partial() if choices.layers is None else []
         taps = [tap for tap in parts[0].taps if tap.name not in left_out]
         parts[0] = replace(parts[0], taps=taps, skipped=plan.skipped | dict.fromkeys(left_out, NO_ROWS))
-        self._labels, codes, self._label_note = self._classes(runner, plan, found)
-        self._targets = {} if codes is None else {ONLY_TARGET: codes}
-        self._runner, self._parts = runner, parts
+        if not census:
+            self._at_samples(runner, plan, found)
+        self._runner, self._parts, self._probe, self._census = runner, parts, probe, census
+        self.samples_needed = census.needed if census else None
         self.widths = {name: t.shape[1] for name, t in trial.layers.items() if name not in left_out}
         for part in (part for part in parts if any(tap.keeps_positions for tap in part.taps)):
             # Such a layer is as wide as the probe's longest batch makes it.
@@ -152,15 +194,38 @@ class Observer:
             self.widths |= {name: t.shape[1] for name, t in whole.layers.items()}
         self._unprojected = {name: trial.widths[name] for name in self.widths}
         self.poolings = {name: trial.poolings[name] + ", unmixed" * unmixed for name in self.widths}
+        for name in (tap.name for tap in plan.taps if census and not tap.cover and tap.name in self.widths):
+            self.poolings[name] += ", with one row a sample and only I(X;T), as it has no such positions"
         return found, again
 
-    def _try(self, runner: Runner, first: list[Batch], statistics: norms.Statistics) -> tuple[Plan, Recorder]:
-        choices = self._choices
-        plan = make_plan(runner, first, choices.layers, choices.pool, choices.labels, statistics)
+    def _at_positions(self, plan: Plan, census: Census) -> Plan:
+        """Take the targets and the groups from a census, and give the plan that reads its rows."""
+        groups = self._groups = group_codes(census.groups, len(census.groups))
+        for name, source in plan.targets.items():
+            source = replace(source, description=source.description or census.description)
+            self._targets[name] = classes.of_positions(source, census.labels.get(name), groups)
+        frequent = next(iter(self._targets.values())).frequent
+        scores = plan.scores if frequent else None
+        return replace(plan, cells=census.steps, target=census.target, classes=frequent, scores=scores)
+
+    def _at_samples(self, runner: Runner, plan: Plan, found: Recorder) -> None:
+        """Take the targets and the groups from the first pass, and from the step where only that can tell."""
+        count = len(next(iter(found.layers.values())))
+        self._groups = None if found.groups is None else group_codes(found.groups, count)
+        for name, source in plan.targets.items():
+            labels, taken = found.labels.get(name), np.ones(count, bool)
+            if source.asks_step:
+                given, taken = targets.ask_step(runner, plan, source, self._probe, self._choices.seed)
+                labels = labels if given is None else given
+            self._targets[name] = classes.of_samples(source, labels, taken)
+
+    def _try(
+        self, runner: Runner, plan: Plan, first: list[Batch], statistics: norms.Statistics
+    ) -> tuple[Plan, Recorder]:
         plan = replace(plan, projects=True)
 
         def read(plan: Plan) -> Recorder:
-            return record(runner, plan, first, choices.seed, statistics, twice=False, warm=False)[0]
+            return record(runner, plan, first, self._choices.seed, statistics, twice=False, warm=False)[0]
 
         trial = read(plan)
         if plan.scores and plan.scores.has_views and trial.first_loss and trial.scores is not None:
@@ -189,7 +254,8 @@ class Observer:
         # What comes after the guess is a last resort, which may write files.
         for other in later[: next((place + 1 for place, one in enumerate(later) if one.is_guess), None)]:
             try:
-                plan, trial = self._try(other, first, statistics)
+                plan = make_plan(other, first, replace(self._choices, rows="samples"), statistics)
+                plan, trial = self._try(other, plan, first, statistics)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -205,61 +271,34 @@ class Observer:
                 return other, plan, trial
         return None
 
-    def _against_loss(self, found: Recorder) -> tuple[dict[str, float], str | None]:
-        """The output's cross-entropy, and a doubt if the first step's own loss was another."""
-        if not self._targets or found.scores is None:
-            return {}, None
-        plan, rows = self._parts[0], np.flatnonzero(self._targets[ONLY_TARGET] != UNLABELLED)
+    def _against_loss(self, found: Recorder) -> tuple[float | None, str | None]:
+        """The output's cross-entropy on the main target, and a doubt if the first step's own loss was another."""
+        plan, (_, codes, labels, _) = self._parts[0], next(iter(self._targets.values()))
+        if found.has_moved:
+            return None, _MOVED
+        if codes is None or labels is None or found.scores is None:
+            return None, None
+        rows = np.flatnonzero(codes != UNLABELLED)
         if found.first_loss is not None:
             count, given, target = found.first_loss
             first = rows[rows < count]
-            if targets.contradicts(found.scores[first], self._labels[first], given, target, plan.labels.ignored):
-                return {}, _MISMATCH
-        bits = targets.cross_entropy(found.scores[rows], self._labels[rows])
-        return {} if bits is None else dict.fromkeys(plan.outputs, bits), None
-
-    def _classes(self, runner: Runner, plan: Plan, found: Recorder) -> tuple[np.ndarray, np.ndarray | None, str]:
-        """The labels as they were found, their classes, and what to tell the user."""
-        source, count = plan.labels, len(next(iter(found.layers.values())))
-        where, labels, taken = source.description, found.labels, np.ones(count, bool)
-        if source.asks_step:
-            given, taken = targets.ask_step(runner, plan, self._probe, self._choices.seed)
-            labels = labels if given is None else given
-        if labels is None:
-            return taken, None, where
-        if labels.ndim == 1 and len(labels) == count:
-            # What the step computes from one class alone is a statistic, and not its loss.
-            taken = taken if len(pd.unique(labels[taken])) > 1 else np.ones(count, bool)
-            taken &= labels != source.ignored if source.ignored is not None else True
-            if source.loss and source.loss.function.startswith("binary_cross_entropy") and labels.dtype.kind == "f":
-                labels = np.where((labels >= 0) & (labels <= 1), labels.round(), labels)
-        try:
-            codes = partial_codes(labels, count, taken)
-        except ValueError as error:
-            return labels, None, f"{where} is of no use: {str(error).rstrip('.')}"
-        known, classes = int((codes != UNLABELLED).sum()), int(codes.max()) + 1
-        if known < 2:
-            return labels, None, f"{where} marks the samples as unlabelled"
-        if self._choices.labels is None and known > 10 and classes == known:
-            return labels, None, f"{where} is different for every sample, like an index"
-        if labels.dtype.kind == "f" and labels.size == count and len(np.unique(labels[codes != UNLABELLED])) > classes:
-            note = f"{where}, in deciles"
-        else:
-            note = f"{where}, {classes} classes" if classes > 1 else f"{where}, a single class, so I(T;Y) is 0"
-        return labels, codes, note + f"; I(T;Y) is measured on the {known:,} samples that have one" * (known < count)
+            if targets.contradicts(found.scores[first], labels[first], given, target, plan.labels.ignored):
+                return None, _MISMATCH
+        return targets.cross_entropy(found.scores[rows], labels[rows]), None
 
 
 def _same_labels(runner: Runner, plan: Plan, first: list[Batch], wanted: Recorder, given: Recorder) -> bool:
     """Whether the labels that were `given` are those of a plan whose samples pass alone, and whose loss takes all."""
-    labels = wanted.labels
-    if plan.labels.asks_step:
-        target, taken = targets.ask_step(runner, plan, first, 0)
-        if not taken.all():
+    for name, source in plan.targets.items():
+        labels = wanted.labels.get(name)
+        if source.asks_step:
+            target, taken = targets.ask_step(runner, plan, source, first, 0)
+            if not taken.all():
+                return False
+            labels = labels if target is None else target
+        if labels is not None and (not np.array_equal(labels, given.labels.get(name, [])) or source.ignored in labels):
             return False
-        labels = labels if target is None else target
-    if labels is None or given.labels is None:
-        return labels is None
-    return np.array_equal(labels, given.labels) and plan.labels.ignored not in labels.tolist()
+    return True
 
 
 def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -273,7 +312,8 @@ def _in_parts(plan: Plan, trial: Recorder, samples: int, most: int) -> list[Plan
     room = 0
     for tap in plan.taps:
         t = trial.layers.get(tap.name)
-        size = 0 if t is None else t[0].nbytes * samples * (1 + trial.drew)
+        rows = sum(cells.rows for cells in plan.cells) if tap.cover else samples
+        size = 0 if t is None else t.shape[1] * t.element_size() * rows * (1 + trial.drew)
         if not parts or size > room:
             parts.append(replace(plan, taps=[], scores=None if parts else plan.scores))
             room = most

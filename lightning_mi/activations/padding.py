@@ -149,6 +149,11 @@ class Padding:
         known = (self._passed, packed, found, *reversed(self._embedded))
         return next((real for real in known if real and real.mask.shape == (rows, positions)), None)
 
+    def of_folded(self, samples: int, positions: int) -> Real | None:
+        """The mask of a layer whose positions are folded into its rows, which is known by its shape alone."""
+        found = next((real for real in self.of_batch.values() if real.mask.shape == (samples, positions)), None)
+        return self.declared(samples, positions, found)
+
 
 @cache
 def _mask_argument(forward: Callable[..., Any]) -> tuple[str, int] | None:

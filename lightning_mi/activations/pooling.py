@@ -10,6 +10,7 @@ import torch
 from lightning_mi.activations.batches import copy_batch, spell
 from lightning_mi.activations.layouts import Step, Tap
 from lightning_mi.activations.padding import Real, mask_of, unpack
+from lightning_mi.activations.sinks import without_sinks
 
 Pool = str | Callable[[torch.Tensor], torch.Tensor] | None
 
@@ -22,6 +23,7 @@ _WORDS: dict[Any, str] = {
     "first": "first position",
     "last": "last position",
 }
+_BUT_THE_FIRST = " but the first, an attention sink"
 # These mean what they meant in format 1, which stored no poolings, knew fewer masks and took rows as they came.
 FORMAT_1_POOLINGS = frozenset([UNPOOLED, GRID, BY_FUNCTION, *_WORDS.values()])
 # By the number of spatial axes, the most cells along each.
@@ -70,16 +72,16 @@ def pooled(value: Any, tap: Tap, pool: Pool, step: Step) -> tuple[torch.Tensor, 
     outer = "flatten" if pool is None and tap.keeps_positions else pool
     pool = pool if tap.layout.kind == "blocks" else outer
     if tensor.dim() <= 2 or callable(pool):
-        rows, how = _wide(tensor).reshape(len(tensor), -1), BY_FUNCTION if callable(pool) else UNPOOLED
+        rows, how = widened(tensor).reshape(len(tensor), -1), BY_FUNCTION if callable(pool) else UNPOOLED
     else:
-        rows, how = _each_row(tensor, tap, pool, *((real, 1) if real else _mask_for(tensor, tap, owners, step)))
+        rows, how = _each_row(tensor, tap, pool, *((real, 1) if real else mask_for(tensor, tap, owners, step)))
     if tap.layout.kind == "plain":
         return rows, how
     rows, joining = _each_sample(rows, tap, None if callable(outer) else outer, owners, step)
     return rows, joining if how == UNPOOLED else f"{how}, then {joining}"
 
 
-def _mask_for(tensor: torch.Tensor, tap: Tap, owners: torch.Tensor, step: Step) -> tuple[Real | None, int]:
+def mask_for(tensor: torch.Tensor, tap: Tap, owners: torch.Tensor, step: Step) -> tuple[Real | None, int]:
     """The mask of a layer's rows, and the axis that it is about."""
     axis, found = 2 if tap.channels_first else 1, None
     if tap.masked:
@@ -93,17 +95,23 @@ def _mask_for(tensor: torch.Tensor, tap: Tap, owners: torch.Tensor, step: Step) 
 def _each_row(tensor: torch.Tensor, tap: Tap, pool: Pool, real: Real | None, axis: int) -> tuple[torch.Tensor, str]:
     """(rows, …) with positions to (rows, d)."""
     is_map = pool is None and (tensor.dim() > 3 or (tap.channels_first and real is None))
+    skips_sinks = (
+        tap.has_sinks and pool in (None, "mean") and tensor.dim() == 3 and not tap.channels_first and axis == 1
+    )
     height, pieces = max(_PIECE // max(tensor[0].numel(), 1), 1), []
     for rows in (slice(start, start + height) for start in range(0, len(tensor), height)):
-        piece = _wide(tensor[rows])
-        if real is not None:
-            piece = _along(piece, axis, real.mask[rows], pool)
+        piece = widened(tensor[rows])
+        mask = real.mask[rows] if real else None
+        mask = without_sinks(piece, mask, causal=tap.is_causal) if skips_sinks else mask
+        if mask is not None:
+            piece = _along(piece, axis, mask, pool)
         if piece.dim() > 2 and pool != "flatten":
             piece = piece if tap.channels_first else piece.movedim(-1, 1)
-            piece = _grid(piece) if is_map else _along(piece.flatten(2), 2, None, pool)
+            piece = to_grid(piece) if is_map else _along(piece.flatten(2), 2, None, pool)
         # With positions first, a longer batch only adds units at the end.
         pieces.append((piece.movedim(1, -1) if tap.keeps_positions and tap.channels_first else piece).flatten(1))
     how = GRID + ", units last" * (not tap.channels_first) if is_map and real is None else _WORDS[pool or "mean"]
+    how += _BUT_THE_FIRST * (skips_sinks and tap.is_causal)
     return torch.cat(pieces), how + (f", where real by {real.source}" if real else "")
 
 
@@ -121,14 +129,17 @@ def _each_sample(
         which = f"view {tap.view + 1}" if tap.view else "first view"
         how = f"{which} of each sample" if tap.has_views else "put back in the batch's order"
         return grouped[:, tap.view if tap.has_views else 0], how
-    found = next((real for real in step.padding.of_batch.values() if real.mask.shape == grouped.shape[:2]), None)
-    real = step.padding.declared(len(grouped), grouped.shape[1], found)
+    real = step.padding.of_folded(len(grouped), grouped.shape[1])
     how = "each sample's rows side by side" if pool == "flatten" else f"{pool or 'mean'} of each sample's rows"
-    grouped = _along(grouped, 1, real.mask if real else None, pool)
+    mask = real.mask if real else None
+    if tap.has_sinks and pool in (None, "mean"):
+        mask, how = without_sinks(grouped, mask, causal=tap.is_causal), how + _BUT_THE_FIRST * tap.is_causal
+    grouped = _along(grouped, 1, mask, pool)
     return grouped.flatten(1), how + (f", where real by {real.source}" if real else "")
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In float32, unless it is float64."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
@@ -156,7 +167,7 @@ def _sketch(width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return np.where(order < width, order, 0), np.where(order < width, signs, np.float32(0))
 
 
-def _grid(maps: torch.Tensor) -> torch.Tensor:
+def to_grid(maps: torch.Tensor) -> torch.Tensor:
     """Adaptive average pooling, an axis at a time. MPS has torch's own only for sizes that divide, and not in 3-D."""
     maps = maps.flatten(4) if maps.dim() > 5 else maps
     for axis, side in enumerate(maps.shape[2:], start=2):

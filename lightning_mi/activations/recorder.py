@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from lightning_mi.activations import norms
-from lightning_mi.activations.batches import Batch, Probe, count_samples
+from lightning_mi.activations.batches import Batch, Probe, checksum, count_samples
 from lightning_mi.activations.layouts import Spot, Step
 from lightning_mi.activations.pooling import NoRowsError, pooled, projected
+from lightning_mi.activations.positions import gathered
 from lightning_mi.activations.reader import Reader
 from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import Sandbox
 from lightning_mi.activations.sandbox.randomness import RandomStates
-from lightning_mi.activations.tracing.labelling import as_array
+from lightning_mi.activations.targets import merged
+from lightning_mi.activations.tracing.labelling import joined_labels
 from lightning_mi.activations.tracing.plan import Plan
 from lightning_mi.labels import on_host
 from lightning_mi.resources import is_out_of_memory
@@ -32,9 +34,11 @@ class Recorder:
         poolings: How each layer was pooled.
         problems: By layer, why it is missing from `layers`.
         partial: Those of the missing layers that do not see every sample.
-        labels: The n labels in the batches, if they were wanted and the plan has any.
+        labels: By target, the n labels that are in the batches, if they were wanted.
+        groups: Likewise the n groups.
         scores: The model's unpooled output, if the plan holds it against the loss.
         first_loss: How many rows the first step gave, and the input and target of its loss.
+        has_moved: Whether the first step's loss had another target than the one by which the rows were chosen.
         drew: Whether the first step drew random numbers.
     """
 
@@ -45,38 +49,47 @@ class Recorder:
         self.poolings: dict[str, str] = {}
         self.problems: dict[str, str] = {}
         self.partial: set[str] = set()
-        self.labels: np.ndarray | None = None
+        self.labels: dict[str, np.ndarray] = {}
+        self.groups: np.ndarray | None = None
         self.scores: torch.Tensor | None = None
         self.first_loss: tuple[int, torch.Tensor, torch.Tensor] | None = None
-        self.drew = False
+        self.drew = self.has_moved = False
         # No layer has an empty name.
         self._taps = [*plan.taps, replace(plan.scores, name="")] if plan.scores else plan.taps
 
     def record(self, batches: Iterable[Batch], random: RandomStates, seed: int, repeat: int = 0) -> "Recorder":
         """Pass the batches. Each `repeat` prepares them alike, and gives the steps other random numbers."""
         plan, runner, self._seed = self._plan, self._runner, seed
-        read_labels = plan.labels.from_batch if self._with_labels else None
-        parts: dict[str, _Rows] = defaultdict(lambda: _Rows(batches.num_samples if isinstance(batches, Probe) else 0))
+        sources = plan.targets | ({"": plan.groups} if plan.groups else {}) if self._with_labels else {}
+        samples, rows = (
+            batches.num_samples if isinstance(batches, Probe) else 0,
+            sum(cells.rows for cells in plan.cells),
+        )
+        parts = {tap.name: _Rows(rows if tap.cover else samples) for tap in self._taps}
+        spots = [tap.spot for tap in self._taps] + ([plan.target[0]] if plan.target else [])
         self._widths: dict[str, set[int]] = defaultdict(set)
-        labels = []
+        labels: dict[str, list[np.ndarray]] = defaultdict(list)
         random.seed(seed)
-        with Reader(runner, plan.route, (tap.spot for tap in self._taps), self._read) as self._reader:
+        with Reader(runner, plan.route, spots, self._read) as self._reader:
             for index, (batch, kept) in enumerate(plan.steps(batches)):
                 random.seed(seed, index)
                 data = runner.prepare(batch)
                 if repeat:
                     random.seed(seed, index, repeat)
                 before = random.read() if index == 0 else []
-                labels += [np.atleast_1d(on_host(read_labels(data)))[kept].copy()] if read_labels else []
+                for name, source in sources.items():
+                    if source.from_batch:
+                        labels[name].append(np.atleast_1d(on_host(source.from_batch(data)))[kept].copy())
+                self._index = index
                 self._found: dict[str, torch.Tensor] = {}
                 samples = count_samples(Batch(data, batch.size), plan.route.batch_axis)
-                checked = index == 0 and self._taps is not plan.taps and not plan.alone
+                checked = index == 0 and self._taps is not plan.taps and not plan.alone and not plan.cells
                 step = self._reader.run(data, samples, index, plan.labels.loss if checked else None)
                 if index == 0:
                     self.drew, self.first_loss = random.differ_from(before), step.loss and (samples, *step.loss)
                 for tap in self._taps:
                     if tap.name in self._found:
-                        parts[tap.name].append(self._found[tap.name][kept])
+                        parts[tap.name].append(self._found[tap.name][slice(None) if tap.cover else kept])
                     elif tap.name not in self.problems:
                         self.problems[tap.name] = "It does not run on every batch."
                         self.partial.add(tap.name)
@@ -88,7 +101,8 @@ class Recorder:
             if tap.name not in self.problems:
                 self.layers[tap.name] = parts.pop(tap.name).tensor()
         self.scores, _ = self.layers.pop("", None), self.problems.pop("", None)
-        self.labels = _joined(labels) if labels else None
+        self.groups = np.concatenate(labels.pop("")) if "" in labels else None
+        self.labels = {name: joined_labels(some, sources[name].description) for name, some in labels.items()}
         return self
 
     def leave_out_partial(self) -> list[str]:
@@ -96,14 +110,21 @@ class Recorder:
         return [name for name in list(self.problems) if name in self.partial and self.problems.pop(name)]
 
     def _read(self, spot: Spot, value: Any, step: Step) -> None:
+        plan = self._plan
+        if plan.target and spot == plan.target[0] and self._index == 0:
+            self.has_moved = checksum(value.detach().cpu()) != plan.target[1]
         for tap in (tap for tap in self._taps if tap.spot == spot):
             # Caught here, so that one layer's fault costs neither the others nor a sharded forward pass.
             try:
-                rows, how = pooled(value, tap, self._plan.pool if tap.name else "flatten", step)
+                if tap.cover:
+                    rows, how = gathered(value, tap, plan.cells[self._index], step)
+                    rows = rows if tap.name or plan.classes is None else merged(rows, plan.classes)
+                else:
+                    rows, how = pooled(value, tap, plan.pool if tap.name else "flatten", step)
                 self.widths[tap.name] = rows.shape[1]
                 self._widths[tap.name].add(rows.shape[1])
                 self.poolings.setdefault(tap.name, how)
-                rows = projected(rows, self._seed) if self._plan.projects else rows
+                rows = projected(rows, self._seed) if plan.projects else rows
                 # Always a copy: an in-place activation may overwrite the original next.
                 self._found[tap.name] = rows.to("cpu", copy=True)
             except Exception as error:
@@ -175,7 +196,8 @@ def record(
         if (cold := begin()) and warm:
             norms.start_averaging(model, cold)
             # Copies of one sample have no variance either, so these batches pass whole.
-            whole = replace(plan, alone=False)
+            taps = [replace(tap, cover=None) for tap in plan.taps]
+            whole = replace(plan, alone=False, taps=taps, scores=None if plan.cells else plan.scores)
             Recorder(runner, whole).record(_with_variance(batches, plan), sandbox.random, seed)
             statistics |= norms.read_statistics(model, cold)
             begin()
@@ -183,15 +205,10 @@ def record(
         if not (twice and first.drew):
             return first, {}
         begin()
-        again = Recorder(runner, plan).record(batches, sandbox.random, seed, repeat=1).layers
-        return first, {name: t for name, t in again.items() if _differ(first.layers.get(name), t)}
-
-
-def _joined(labels: list[np.ndarray]) -> np.ndarray:
-    """The batches' labels. Whether they are class probabilities is asked of all, since a few may be so by chance."""
-    if len({one.shape[1:] for one in labels}) == 1:
-        return as_array(np.concatenate(labels))
-    return np.concatenate([as_array(one) for one in labels])
+        again = Recorder(runner, plan).record(batches, sandbox.random, seed, repeat=1)
+        # A step that draws which tokens to mask has then made other inputs, and not other noise.
+        layers = {} if again.has_moved else again.layers
+        return first, {name: t for name, t in layers.items() if _differ(first.layers.get(name), t)}
 
 
 def _with_variance(batches: Probe | Sequence[Batch], plan: Plan) -> Iterator[Batch]:

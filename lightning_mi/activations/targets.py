@@ -17,18 +17,21 @@ from lightning_mi.activations.pooling import pooled
 from lightning_mi.activations.reader import Reader
 from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import Sandbox, StepEnded, sharded_modules
-from lightning_mi.activations.tracing.labelling import as_array, is_per_sample
+from lightning_mi.activations.tracing.labelling import LabelSource, as_array, is_per_sample, is_vectors, joined_labels
 from lightning_mi.activations.tracing.lineage import Lineage
 from lightning_mi.activations.tracing.plan import Plan
+from lightning_mi.labels import on_host
 
 
-def ask_step(runner: Runner, plan: Plan, batches: Iterable[Batch], seed: int) -> tuple[np.ndarray | None, np.ndarray]:
+def ask_step(
+    runner: Runner, plan: Plan, source: LabelSource, batches: Iterable[Batch], seed: int
+) -> tuple[np.ndarray | None, np.ndarray]:
     """Each sample's target as the loss gets it, or None if it gets only some; and which samples the loss takes.
 
     A sample is left out if the loss has no gradient for its output, however the step masks it. The output is
     replaced by small random numbers, where no margin is met and no probability is 0 or 1.
     """
-    plan = replace(plan, alone=plan.alone or plan.asks_alone)
+    plan = replace(plan, targets={"": source}, alone=plan.alone or plan.asks_alone)
     question = _Question(plan, with_gradient=not sharded_modules(runner.model))
     targets: list[np.ndarray | None] = []
     taken: list[np.ndarray] = []
@@ -51,23 +54,33 @@ def ask_step(runner: Runner, plan: Plan, batches: Iterable[Batch], seed: int) ->
                 taken.append(rows[kept])
     rows = np.concatenate(taken)
     known = [target for target in targets if target is not None]
-    whole = np.concatenate(known) if len(known) == len(targets) else None
+    whole = joined_labels(known, source.description) if len(known) == len(targets) else None
     return whole, rows if rows.any() and is_steady is not False else np.ones_like(rows)
 
 
 def cross_entropy(scores: torch.Tensor, labels: np.ndarray) -> float | None:
-    """The mean loss in bits of (n, c) logits or log-probabilities, or of one logit; None unless labels are classes.
+    """The mean loss in bits of (n, c) scores, or of one score for two classes; None unless the labels are classes.
 
     >>> cross_entropy(torch.zeros(2, 4), np.array([0, 3]))
     2.0
     """
-    scores = scores.double().reshape(len(scores), -1)
-    scores = F.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
+    scores = _logits(scores.double().reshape(len(scores), -1))
     classes = pd.to_numeric(labels, errors="coerce").astype(float) if labels.ndim == 1 else np.array([math.nan])
     if not len(classes) or not np.isin(classes, np.arange(scores.shape[1])).all():
         return None
     bits = float(F.cross_entropy(scores, torch.from_numpy(classes).long())) / math.log(2)
     return bits if math.isfinite(bits) else None
+
+
+def merged(scores: torch.Tensor, classes: Sequence[int]) -> torch.Tensor:
+    """(n, c) scores as the logits of some classes, and last that of all others together.
+
+    >>> merged(torch.zeros(1, 4), [2]).softmax(1).tolist()
+    [[0.25, 0.75]]
+    """
+    logits = _logits(scores)
+    kept = torch.tensor([unit for unit in classes if unit < logits.shape[1]], dtype=torch.int64, device=logits.device)
+    return torch.cat([logits[:, kept], logits.index_fill(1, kept, -math.inf).logsumexp(1, keepdim=True)], 1)
 
 
 def contradicts(
@@ -88,6 +101,14 @@ def contradicts(
     return own is not None and theirs is not None and not math.isclose(own, theirs, rel_tol=1e-3, abs_tol=1e-4)
 
 
+def _logits(scores: torch.Tensor) -> torch.Tensor:
+    """From logits, log-probabilities or probabilities."""
+    is_single = scores.shape[1] == 1
+    if ((scores >= 0) & (scores <= 1)).all() and (is_single or ((scores.sum(1) - 1).abs() < 0.01).all()):
+        return (torch.cat([1 - scores, scores], 1) if is_single else scores).clamp(min=1e-30).log()
+    return F.pad(scores, (1, 0)) if is_single else scores
+
+
 class _Question:
     """Follows one step from the gate to each scalar that the labels and the gate's stand-in meet in."""
 
@@ -101,9 +122,9 @@ class _Question:
         self._random = torch.Generator().manual_seed(2 * index + draw)
         step = reader.run(batch.data, samples, index, plan.labels.loss, self._hear if self._with_gradient else None)
         self._leaf = None
-        if step.loss is None or not is_per_sample(step.loss[1], samples):
+        if step.loss is None or not (is_per_sample(step.loss[1], samples) or is_vectors(step.loss[1], samples)):
             return None, self._taken
-        target = as_array(step.loss[1])
+        target = on_host(step.loss[1])
         owners = plan.order.owners(samples, step)
         return target if owners is None else target[owners.argsort().numpy()], self._taken
 

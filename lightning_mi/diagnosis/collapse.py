@@ -96,7 +96,7 @@ class CollapseWatch:
     def _follow(self, split: Evidence) -> Finding | None:
         pasts = self._pasts.setdefault(split.split, {})
         series = [split.curves("scale"), split.curves("effective_rank"), split.curves("i_ty", split.main)]
-        floors, reasons = split.curves("i_ty_floor", split.main).layers.get("model"), {}
+        floors, reasons = next(iter(split.curves("i_ty_floor", split.main).layers.values()), None), {}
         for row in range(len(split.epochs)):
             layers = {
                 layer: _Now(*(one.layers[layer][row] if layer in one.layers else math.nan for one in series))

@@ -9,9 +9,10 @@ from lightning_mi import recording
 from lightning_mi.activations.batches import size_in_bytes
 from lightning_mi.activations.modules import device_of
 from lightning_mi.activations.norms import Statistics, read_statistics
-from lightning_mi.activations.observer import Choices, Observer
+from lightning_mi.activations.observer import Observer
 from lightning_mi.activations.sandbox import sharded_modules
 from lightning_mi.activations.sandbox.randomness import kept_random
+from lightning_mi.activations.tracing.plan import Choices
 from lightning_mi.activations.tracing.selection import check_layers
 from lightning_mi.history import LayerReading
 from lightning_mi.observation import Moment, Observation
@@ -70,12 +71,19 @@ class Measurer:
         """Try a stream's batch, so that a mistake is seen before the first update although its probe is not full."""
         for split in self.splits.waiting(loop, index):
 
-            def rehearsal(split: Split = split) -> None:
-                if data is not None:
-                    next(self._observer(replace(split, probe=split.probe_of(data))).observe(Moment(0, 0)))
+            def rehearsal(split: Split = split) -> int | None:
+                if data is None:
+                    return None
+                observer = self._observer(replace(split, probe=split.probe_of(data)))
+                next(observer.observe(Moment(0, 0)))
+                return observer.samples_needed
 
             with self._apart():
-                self._raise_mistakes(self._host.ranks.attempt(rehearsal))
+                needed: list[Any] = self._host.ranks.attempt(rehearsal)
+                self._raise_mistakes(needed)
+            if all(isinstance(samples, int) for samples in needed):
+                # Positions fill the rows from far fewer samples. One batch tells only roughly how many.
+                split.reservoir.count = min(split.reservoir.count, 2 * max(needed))
 
     def measure(self, moment: Moment, logger_step: int) -> bool:
         """Measure the model as it is now, unless a stream's probe is not full yet. Returns whether it was full."""
@@ -149,6 +157,8 @@ class Measurer:
                 if share.name not in self._remarks:
                     self._remarks[share.name] = recording.remarks(observation, self._settings.suite)
                 share.remarks = self._remarks[share.name]
+                share.floor = recording.floor_of(observation)
+                share.output = next((name for name in observation.outputs if name in observer.widths), share.output)
             observation.split, own = share.name, list(observer.widths)[ranks.rank :: ranks.count]
             share.layers |= recording.read(
                 observation, self._settings.suite, history.calibrations, self._state.references, only=own, device=device
@@ -163,7 +173,9 @@ class Measurer:
         settings, source = self._settings, split.source
         assert split.probe is not None
         labels = source.labels if settings.labels is None else settings.labels
-        choices = Choices(settings.layers, settings.pool, labels, settings.seed)
+        # A continued run keeps its own rows.
+        count, seed = (self._state.history.settings[key] for key in ("num_samples", "seed"))
+        choices = Choices(settings.layers, settings.pool, labels, seed, settings.groups, settings.rows, count)
         held = sum(size_in_bytes(batch.data) for one in self.splits if one.probe for batch in one.probe.batches)
         runners = self._host.runners(source, settings.forward)
         return Observer(split.name, split.probe, runners, choices, min(LAYER_BYTES, _HELD_BYTES - held))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_mi.activations.pooling import Pool, check_pool
-from lightning_mi.activations.tracing.labelling import Labels
+from lightning_mi.activations.tracing.labelling import Labels, Part
 from lightning_mi.activations.tracing.selection import Layers
 from lightning_mi.estimators import catalogue
 from lightning_mi.estimators.arguments import whole
@@ -16,7 +16,7 @@ from lightning_mi.estimators.suite import Suite
 from lightning_mi.tracker.probes.sources import by_split
 from lightning_mi.tracker.schedule import Schedule
 
-_AS_GIVEN = ("num_samples", "pool", "labels", "forward", "snapshots", "gradients", "seed", "prefix")
+_AS_GIVEN = ("num_samples", "pool", "labels", "groups", "rows", "forward", "snapshots", "gradients", "seed", "prefix")
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Settings:
     schedule: Schedule
     pool: Pool
     labels: Labels
+    groups: Part | None
+    rows: str | None
     forward: Callable[[Any, Any], Any] | None
     snapshots: bool
     gradients: bool
@@ -59,11 +61,14 @@ class Settings:
         if self.num_samples > MAX_SAMPLES:
             raise ValueError(f"num_samples={self.num_samples:,} is over the limit of {MAX_SAMPLES:,}. Use fewer.")
         check_pool(self.pool)
-        if self.labels is True or not (isinstance(self.labels, int | str | None) or callable(self.labels)):
+        _check_labels(self.labels)
+        if not _is_part(self.groups):
             raise ValueError(
-                f"labels must be a key, an index or a function of the batch, False or None, not a "
-                f"{type(self.labels).__name__}. To give the labels themselves, use data=(inputs, labels)."
+                f"groups must be a key, an index or a function of the batch, or None, not a "
+                f"{type(self.groups).__name__}. Let the dataset yield each sample's group, and name it here."
             )
+        if self.rows not in (None, "samples", "positions"):
+            raise ValueError(f"rows must be 'samples', 'positions' or None, not {self.rows!r}.")
         if self.forward is not None and not callable(self.forward):
             raise ValueError(f"forward must be a function of (module, batch) or None, not {self.forward!r}.")
         if not isinstance(self.prefix, str) or not re.fullmatch(r"\w[\w.-]*", self.prefix):
@@ -79,6 +84,8 @@ class Settings:
             "every_n_steps": self.schedule.every_n_steps,
             "pool": _plain(self.pool),
             "labels": _plain(self.labels),
+            "groups": _plain(self.groups),
+            "rows": self.rows,
             "forward": _plain(self.forward),
             "snapshots": bool(self.snapshots),
             "gradients": bool(self.gradients),
@@ -94,8 +101,12 @@ class Settings:
         new release has changed goes on under another name.
         """
         now = self.as_json()
-        for key in "pool", "labels", "forward":
-            if stored[key] != now[key]:
+        is_kept = {key: stored[key] == now[key] for key in ("pool", "labels", "forward")}
+        if isinstance(stored["labels"], dict) and isinstance(now["labels"], dict):
+            # Targets may come and go.
+            is_kept["labels"] = all(stored["labels"].get(name, part) == part for name, part in now["labels"].items())
+        for key in is_kept:
+            if not is_kept[key]:
                 raise ValueError(
                     f"The run that is being continued had {key}={stored[key]!r}, and now it is {now[key]!r}. Keep "
                     "it, or give the callback another prefix= to begin a new history."
@@ -112,6 +123,28 @@ class Settings:
         # The probe is the earlier run's.
         stored.update(now, seed=stored["seed"], num_samples=stored["num_samples"], estimators=list(earlier.values()))
         return replace(self, suite=Suite(estimators, self.suite.subsamples, self.suite.shuffles), renamed=renamed)
+
+
+def _check_labels(labels: Any) -> None:
+    if not isinstance(labels, Mapping):
+        if labels is not False and not _is_part(labels):
+            raise ValueError(
+                f"labels must be a key, an index or a function of the batch, a dict of these, False or None, not a "
+                f"{type(labels).__name__}. To give the labels themselves, use data=(inputs, labels)."
+            )
+        return
+    if not labels or not all(isinstance(name, str) and name for name in labels):
+        raise ValueError(f"labels needs one or more names of targets that are text, not {list(labels)}.")
+    for name, part in labels.items():
+        if not _is_part(part):
+            raise ValueError(
+                f"labels[{name!r}] must be a key, an index or a function of the batch, or None for the loss's own "
+                f"labels, not a {type(part).__name__}. Let the dataset yield the labels, and name them here."
+            )
+
+
+def _is_part(value: Any) -> bool:
+    return not isinstance(value, bool) and (isinstance(value, int | str | None) or callable(value))
 
 
 def _series_name(description: dict[str, Any], earlier: Mapping[str, Any], others: Container[str]) -> str:
@@ -132,6 +165,8 @@ def _series_name(description: dict[str, Any], earlier: Mapping[str, Any], others
 def _plain(value: Any) -> Any:
     if callable(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
     if value is None or type(value) in (bool, int):
         return value
     return str(value) if isinstance(value, str) else [str(item) for item in value]

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_mi.activations.norms import as_in_training
 from lightning_mi.activations.sandbox import waiting_lazy_modules
+from lightning_mi.activations.tracing.labelling import Labels, Part
 from lightning_mi.estimators import Estimator
 from lightning_mi.estimators.arguments import whole
 from lightning_mi.files import Folder
@@ -56,7 +57,9 @@ class Tracker:
         estimators: Sequence[Estimator] | Estimator | None = None,
         num_samples: int = 2048,
         pool: str | Callable[[Tensor], Tensor] | None = None,
-        labels: bool | int | str | Callable[[Any], Any] | None = None,
+        labels: Labels = None,
+        groups: Part | None = None,
+        rows: str | None = None,
         forward: Callable[[Any, Any], Any] | None = None,
         snapshots: bool = False,
         subsamples: int = 0,

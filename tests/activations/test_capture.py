@@ -98,7 +98,7 @@ def test_networks_side_by_side_are_opened():
     assert list(capture(Distilling(), X[:9])) == [*expected, "output"]
 
 
-def test_a_hugging_face_decoder_is_pooled_over_its_own_positions():
+def test_a_hugging_face_decoder_is_pooled_over_its_own_positions_but_the_first():
     from transformers import T5Config, T5ForConditionalGeneration
 
     config = T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0)
@@ -106,7 +106,7 @@ def test_a_hugging_face_decoder_is_pooled_over_its_own_positions():
     inputs = {"input_ids": TOKENS[:9], "attention_mask": REAL[:9].long(), "labels": labels}
     found = capture(model, inputs)
     assert {"encoder.block.0", "decoder.block.1"} <= set(found)
-    torch.testing.assert_close(found["lm_head"], masked_mean(model(**inputs).logits, REAL[9:18]).detach())
+    torch.testing.assert_close(found["lm_head"], masked_mean(model(**inputs).logits[:, 1:], REAL[9:18, 1:]).detach())
 
 
 def test_other_layouts_of_maps():

@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 
 from lightning_mi import capture
 from lightning_mi.activations.batches import Batch, Probe
-from lightning_mi.activations.observer import Choices, Observer
+from lightning_mi.activations.observer import Observer
 from lightning_mi.activations.runner import Runner
+from lightning_mi.activations.tracing.plan import Choices
 from lightning_mi.observation import Moment
 from tests.support import models
 from tests.support.models import masked_mean
@@ -231,7 +232,8 @@ def test_the_output_is_read_where_no_hook_fires(loss):
     scores = -torch.cdist(model(X), PROTOTYPES)
     assert list(observation.layers) == ["1", "2", "output"]
     assert_layers({"output": observation.layers["output"]}, {"output": scores})
-    assert observation.losses["output"] == pytest.approx(F.cross_entropy(scores, Y).item() / np.log(2), rel=1e-4)
+    assert observation.outputs == ("output",)
+    assert observation.loss == pytest.approx(F.cross_entropy(scores, Y).item() / np.log(2), rel=1e-4)
     assert list(observe(model, step, batches_of(X, Y), layers="output")[0].layers) == ["output"]
 
 

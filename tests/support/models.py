@@ -353,22 +353,26 @@ class HuggingFace(Base):
 
 
 class LanguageModel(Base):
-    columns, labels = (TOKENS[:, :-1], TOKENS[:, 1:]), None
+    """Its `reference` gives the rows that are positions: the layers, with the logits last, and the next tokens."""
+
+    columns = (TOKENS[:, :-1], TOKENS[:, 1:])
 
     def build(self):
-        self.embed, self.head = nn.Embedding(20, 6, padding_idx=0), nn.Linear(7, 20)
-        self.gru = nn.GRU(6, 7, batch_first=True)
+        self.embed, self.head = nn.Embedding(20, 6, padding_idx=0), nn.Linear(6, 20)
+        self.mix, self.act = nn.Linear(6, 6), nn.Tanh()
+
+    def states(self, tokens):
+        x = self.embed(tokens)
+        future = torch.full((15, 15), -1e4, device=x.device).triu(1)
+        return self.act(x + (self.mix(x) @ x.mT + future).softmax(-1) @ x)
 
     def loss(self, batch):
-        logits = self.head(self.gru(self.embed(batch[0]))[0])
-        return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten(), ignore_index=0)
+        return F.cross_entropy(self.head(self.states(batch[0])).flatten(0, 1), batch[1].flatten(), ignore_index=0)
 
     def reference(self, rows):
-        states, real = (
-            self.gru(self.embed(TOKENS[rows, :-1].to(self.device)))[0],
-            REAL[rows, :-1].to(self.device),
-        )
-        return {"gru": masked_mean(states, real), "head": masked_mean(self.head(states), real)}
+        taken = REAL[rows, 2:]
+        states = self.states(TOKENS[rows, :-1].to(self.device))[:, 1:]
+        return {"act": states.cpu()[taken], "head": self.head(states).cpu()[taken]}, TOKENS[rows, 2:][taken]
 
 
 class GAN(Base):

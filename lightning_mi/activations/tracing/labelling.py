@@ -14,9 +14,11 @@ from lightning_mi.activations.tracing.lineage import MODEL
 from lightning_mi.activations.tracing.trace import Trace
 from lightning_mi.labels import is_distribution, likeliest, on_host
 
-Labels = bool | int | str | Callable[[Any], Any] | None
+# A key, an index or a function of the batch.
+Part = int | str | Callable[[Any], Any]
+Labels = Part | Mapping[str, Part | None] | None
 
-_KEYS = ("labels", "label", "target", "y")
+KEYS = ("labels", "label", "target", "y")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class LabelSource:
         loss: The call of one of torch's losses whose target they are.
         ignored: A value with which that loss marks samples that have no label.
         asks_step: Whether only running the step tells the labels, or which of them its loss takes.
+        is_named: Whether the user chose them.
+        key: The key or index by which they did.
     """
 
     description: str
@@ -38,13 +42,15 @@ class LabelSource:
     loss: Site | None = None
     ignored: int | None = None
     asks_step: bool = False
+    is_named: bool = False
+    key: int | str | None = None
 
 
-def find_labels(labels: Labels, trace: Trace, data: Any, samples: int, taken: Container[Path] = ()) -> LabelSource:
+def find_labels(labels: Part | None, trace: Trace, data: Any, samples: int, taken: Container[Path] = ()) -> LabelSource:
     """The source that `labels` names, or else the one that the step or the batch points to.
 
     Args:
-        labels: The user's `labels=`.
+        labels: What the user gave for one target; False for none.
         trace: The step.
         data: Its batch.
         samples: The batch's size.
@@ -52,13 +58,16 @@ def find_labels(labels: Labels, trace: Trace, data: Any, samples: int, taken: Co
     """
     if labels is False:
         return LabelSource("labels=False")
-    found = _of_losses(trace, data, samples) or _of_batch(trace, data, samples, taken)
+    found = _of_losses(trace, data, samples, vectors=False) or _of_batch(trace, data, samples, taken)
+    if not found.origins:
+        found = _of_losses(trace, data, samples, vectors=True) or _of_vectors(trace, data, samples) or found
     if labels is None:
         return found
-    named = _named(labels, data, samples)
+    named = named_part(labels, data, "labels")
     if named.from_batch and found.from_batch and named.from_batch(data) is found.from_batch(data):
         # They are the loss's own, so what it leaves out has no label.
-        return replace(found, description=named.description, loss=None if found.asks_step else found.loss)
+        loss = None if found.asks_step else found.loss
+        return replace(found, description=named.description, loss=loss, is_named=True, key=named.key)
     return named
 
 
@@ -67,6 +76,20 @@ def as_array(labels: Any) -> np.ndarray:
     values = np.atleast_1d(on_host(labels))
     rows = values.reshape(len(values), -1)
     return rows[:, 0].copy() if rows.shape[1] == 1 else likeliest(rows) if is_distribution(rows) else rows.copy()
+
+
+def joined_labels(labels: list[np.ndarray], where: str) -> np.ndarray:
+    """The batches' labels. Whether they are class probabilities is asked of all, since a few may be so by chance."""
+    if len({one.shape[1:] for one in labels}) == 1:
+        return as_array(np.concatenate(labels))
+    if len({as_array(one).shape[1:] for one in labels}) > 1:
+        raise ValueError(f"{where} has another width in each batch. Give labels= equally many values for every sample.")
+    return np.concatenate([as_array(one) for one in labels])
+
+
+def is_usual(path: Path, data: Any) -> bool:
+    """Whether a part of a batch stands where labels usually do."""
+    return bool(path) and (path[-1] in KEYS or (path == (1,) and len(data) == 2))
 
 
 def is_per_sample(labels: Any, samples: int) -> bool:
@@ -83,17 +106,55 @@ def is_per_sample(labels: Any, samples: int) -> bool:
     return rows.shape[1] == 1 or is_distribution(rows)
 
 
-def _of_losses(trace: Trace, data: Any, samples: int) -> LabelSource | None:
+def is_vectors(labels: Any, samples: int) -> bool:
+    """Whether there is a row of numbers for each sample."""
+    is_dense = isinstance(labels, torch.Tensor) and not labels.is_nested and labels.layout == torch.strided
+    return (is_dense or isinstance(labels, np.ndarray)) and labels.ndim == 2 and len(labels) == samples
+
+
+def named_part(part: Part, data: Any, argument: str) -> LabelSource:
+    """The part of a batch that the user's `argument` names."""
+    read = part if callable(part) else partial(follow, path=(part,))
+    description = f"the {argument}= function" if callable(part) else spell((part,))
+    try:
+        values = read(data)
+    except Exception as error:
+        parts = f"keys {list(data)}" if isinstance(data, Mapping) else [spell(p) for p in tensors(data)]
+        raise ValueError(f"Reading the {argument} as {description} raised {error!r}. The batch has {parts}.") from error
+    origins = frozenset(path for path, item in tensors(data).items() if item is values)
+    return LabelSource(description, read, origins, is_named=True, key=None if callable(part) else part)
+
+
+def check_per_sample(source: LabelSource, data: Any, samples: int, argument: str) -> None:
+    """Refuse a named part of the batch that does not fit rows that are samples."""
+    values = source.from_batch(data) if source.is_named and source.from_batch else None
+    if source.is_named and not is_per_sample(values, samples) and not is_vectors(values, samples):
+        raise ValueError(
+            f"{source.description} has shape {tuple(getattr(values, 'shape', ()))} in a batch of {samples}. Give "
+            f"{argument}= a key, index or function that yields one class, number or vector for each sample."
+        )
+
+
+def _has_vector_target(trace: Trace, target: Any, origins: frozenset[Path], samples: int) -> bool:
+    """Whether a target is several tags or numbers for each sample, and not the input to be reconstructed."""
+    last = trace.last_weights()
+    is_alike = last is not None and is_vectors(target, samples) and last.shape == target.shape
+    return is_alike and not origins & trace.model_inputs
+
+
+def _of_losses(trace: Trace, data: Any, samples: int, *, vectors: bool) -> LabelSource | None:
     """The target of torch's losses, if it derives from the batch and has, or picks from, one label a sample."""
     sources = []
     for loss in trace.losses:
         if loss.target is None or not loss.origins or MODEL in loss.origins:
             continue
-        paths = [path for path in loss.origins if is_per_sample(follow(data, path), samples)]
+        is_vector = vectors and _has_vector_target(trace, loss.target, loss.origins, samples)
+        parts = {path: follow(data, path) for path in loss.origins}
+        paths = [path for path, part in parts.items() if is_per_sample(part, samples) or is_vector]
         # The others are the mask that picked them.
         paths = [path for path in paths if follow(data, path).dtype != torch.bool] or paths
         read = partial(follow, path=paths[0]) if len(paths) == 1 else None
-        is_whole = is_per_sample(loss.target, samples)
+        is_whole = is_vector or is_per_sample(loss.target, samples)
         is_part = loss.target.dim() > 0 and len(loss.target) < samples
         if is_whole or (is_part and read):
             is_same = is_whole and read and np.array_equal(as_array(read(data)), as_array(loss.target))
@@ -112,7 +173,7 @@ def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> 
     parts = {path: item for path, item in walk(data) if path and is_per_sample(item, samples)}
     last = trace.last_weights()
     met = {path for seen, origins, _ in trace.meetings if last and seen.time >= last.time for path in origins}
-    keyed = sorted((path for path in parts if path[-1] in _KEYS), key=lambda path: (len(path), _KEYS.index(path[-1])))
+    keyed = sorted((path for path in parts if path[-1] in KEYS), key=lambda path: (len(path), KEYS.index(path[-1])))
     # A part that the model reads may be a length or a time.
     spare = [path for path in parts if path not in trace.model_inputs and path not in taken]
     spare = [path for path in spare if not any(str(key).startswith("_") for key in path)]
@@ -139,22 +200,14 @@ def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> 
     return LabelSource("neither the loss nor the batch has one clear label a sample")
 
 
+def _of_vectors(trace: Trace, data: Any, samples: int) -> LabelSource | None:
+    """Tags or numbers in the output's shape, under a usual key or as the second of a pair."""
+    for path, item in tensors(data).items():
+        if is_usual(path, data) and _has_vector_target(trace, item, frozenset([path]), samples):
+            return LabelSource(spell(path), partial(follow, path=path), frozenset([path]))
+    return None
+
+
 def _is_discrete(labels: Any) -> bool:
     values = as_array(labels)
     return values.dtype.kind != "f" or bool((np.nan_to_num(values) % 1 == 0).all())
-
-
-def _named(labels: Any, data: Any, samples: int) -> LabelSource:
-    read = labels if callable(labels) else partial(follow, path=(labels,))
-    description = "the labels= function" if callable(labels) else spell((labels,))
-    try:
-        values = read(data)
-    except Exception as error:
-        parts = f"keys {list(data)}" if isinstance(data, Mapping) else [spell(p) for p in tensors(data)]
-        raise ValueError(f"Reading the labels as {description} raised {error!r}. The batch has {parts}.") from error
-    if not is_per_sample(values, samples):
-        raise ValueError(
-            f"{description} has shape {tuple(getattr(values, 'shape', ()))} in a batch of {samples}. Give "
-            "labels= a key, index or function that yields one class or number a sample, or False."
-        )
-    return LabelSource(description, read, frozenset(path for path, item in tensors(data).items() if item is values))

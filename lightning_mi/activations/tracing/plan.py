@@ -1,31 +1,61 @@
 """What to read from each step, decided once from a trace and the experiments."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lightning_mi.activations.batches import Batch, Path, count_samples
-from lightning_mi.activations.layouts import Layout, Tap
+from lightning_mi.activations.layouts import Layout, Spot, Tap
 from lightning_mi.activations.modules import is_weight_layer
 from lightning_mi.activations.norms import Statistics
 from lightning_mi.activations.padding import reveals_padding
 from lightning_mi.activations.pooling import WIDEST, Pool
+from lightning_mi.activations.positions import Cells
 from lightning_mi.activations.reader import Route
 from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.samples import links_samples, take
 from lightning_mi.activations.sandbox import Sandbox
-from lightning_mi.activations.tracing import selection
+from lightning_mi.activations.tracing import anchoring, selection
 from lightning_mi.activations.tracing.bench import Bench
-from lightning_mi.activations.tracing.labelling import Labels, LabelSource, find_labels
+from lightning_mi.activations.tracing.labelling import (
+    Labels,
+    LabelSource,
+    Part,
+    check_per_sample,
+    find_labels,
+    is_per_sample,
+    named_part,
+)
 from lightning_mi.activations.tracing.masks import find_masks
 from lightning_mi.activations.tracing.rows import Answer, Ownership, find_rows, mixes_at_times
+from lightning_mi.activations.tracing.scoring import NoPositionsError, Positions, Scoring, find_scoring, is_scoring
 from lightning_mi.activations.tracing.selection import Layers, Place
 from lightning_mi.activations.tracing.trace import Seen, Trace
+from lightning_mi.quantities import ONLY_TARGET
 
 NO_ROWS = "with no row for each sample"
 _NO_DATA = "since they do not depend on the input"
 _OTHER_ROWS = "since their rows are mixed or reordered (name them in layers= to measure them, slowly)"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The user's `layers=`, `pool=`, `labels=`, `seed=`, `groups=`, `rows=` and `num_samples=`."""
+
+    layers: Layers
+    pool: Pool
+    labels: Labels
+    seed: int
+    groups: Part | None = None
+    rows: str | None = None
+    num_rows: int = 2048
+
+    @property
+    def targets(self) -> dict[str, Part | None]:
+        """What names each target, the main one first."""
+        return dict(self.labels) if isinstance(self.labels, Mapping) else {ONLY_TARGET: self.labels}
 
 
 @dataclass(frozen=True)
@@ -36,7 +66,7 @@ class Plan:
         taps: The layers, in execution order, with the model's output last.
         skipped: For each layer that is left out, why.
         pool: How they are pooled.
-        labels: Where the labels come from.
+        targets: Where each target's labels come from, the main one first.
         route: What to note on the way through a step.
         alone: Whether the step mixes or reorders samples, so that each must pass in a batch of its own copies.
         coupled: The layers whose rows also depend on the rest of the batch.
@@ -46,12 +76,17 @@ class Plan:
         order: Whose each row of the loss's target is.
         asks_alone: Whether that target is mixed or reordered, so that it must be read from each sample alone.
         projects: Whether very wide layers are projected, to bound memory.
+        groups: Where the user's groups come from.
+        positions: How to choose the rows, if they are positions.
+        cells: Those rows in each step, once they have been chosen.
+        target: Where the loss gets its target, and that target's checksum in the first of those steps.
+        classes: The units of `scores` that stand for classes of their own. All others count as one.
     """
 
     taps: list[Tap]
     skipped: dict[str, str]
     pool: Pool
-    labels: LabelSource
+    targets: dict[str, LabelSource]
     route: Route
     alone: bool = False
     coupled: tuple[str, ...] = ()
@@ -61,6 +96,16 @@ class Plan:
     order: Layout = field(default_factory=Layout)
     asks_alone: bool = False
     projects: bool = False
+    groups: LabelSource | None = None
+    positions: Positions | None = None
+    cells: Sequence[Cells] = ()
+    target: tuple[Spot, int] | None = None
+    classes: tuple[int, ...] | None = None
+
+    @property
+    def labels(self) -> LabelSource:
+        """Where the main target comes from."""
+        return next(iter(self.targets.values()))
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, slice]]:
         """The batch of each step, and which of its rows to keep."""
@@ -75,51 +120,163 @@ class Plan:
                 yield batch._replace(data=take(batch.data, [row, row], samples, axis), size=2), slice(1)
 
 
-def make_plan(
-    runner: Runner,
-    batches: Iterable[Batch],
-    layers: Layers,
-    pool: Pool,
-    labels: Labels,
-    statistics: Statistics | None = None,
-) -> Plan:
+def make_plan(runner: Runner, batches: Iterable[Batch], choices: Choices, statistics: Statistics | None = None) -> Plan:
     """Trace the first of `batches`, and run the experiments on it."""
     batch = next(iter(batches), None)
     if batch is None:
         raise ValueError("There are no samples to measure. Give at least 2.")
     with Sandbox(runner.model, runner.others) as sandbox:
         bench = Bench(sandbox, runner, batch, statistics or {})
-        trace, ownership = bench.trace, find_rows(bench, pool)
-        if callable(pool):
+        trace, data, ownership = bench.trace, bench.data, find_rows(bench, choices.pool)
+        if callable(choices.pool):
             # Whether the function makes a row for each sample is for the first pass to say.
-            ownership.assume_plain(trace.seen if layers is not None or not ownership.rows else ())
+            ownership.assume_plain(trace.seen if choices.layers is not None or not ownership.rows else ())
         # The step's own labels lead to its output, whichever labels are to be measured.
-        own, source = (find_labels(one, trace, bench.data, ownership.samples) for one in (None, labels))
-        places, skipped, output, alone = _choose(bench, ownership, runner, layers, pool, own.origins, source.origins)
+        own, samples = find_labels(None, trace, data, ownership.samples), ownership.samples
+        scoring = find_scoring(trace, data, samples, own, any_target=choices.rows == "positions")
+        planner = _Planner(bench, ownership, runner, choices, own, scoring)
+        if choices.rows == "positions":
+            return planner.for_positions()
+        if choices.rows is None and choices.pool is None and planner.may_have_positions():
+            with suppress(NoPositionsError):
+                return planner.for_positions()
+        return planner.for_samples()
+
+
+class _Planner:
+    """The two kinds of plan for one traced step. `own` and `scoring` are its labels for samples and for positions."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        ownership: Ownership,
+        runner: Runner,
+        choices: Choices,
+        own: LabelSource,
+        scoring: Scoring | None,
+    ) -> None:
+        self._bench, self._ownership, self._runner, self._choices = bench, ownership, runner, choices
+        self._trace, self._data, self._samples = bench.trace, bench.data, ownership.samples
+        self._own, self._scoring, self._targets = own, scoring, self._find_targets()
+        self._groups = None if choices.groups is None else named_part(choices.groups, bench.data, "groups")
+        self._scored = [
+            name for name, one in self._targets.items() if is_scoring(one, scoring, bench.trace, bench.data)
+        ]
+
+    def may_have_positions(self) -> bool:
+        """Whether any target may have a label for each position."""
+        named = [one.from_batch(self._data) for one in self._targets.values() if one.is_named and one.from_batch]
+        return bool(self._scored) or not all(is_per_sample(values, self._samples) for values in named)
+
+    def for_samples(self) -> Plan:
+        trace, ownership, samples, own = self._trace, self._ownership, self._samples, self._own
+        for source in self._targets.values():
+            check_per_sample(source, self._data, samples, "labels")
+        if self._groups:
+            check_per_sample(self._groups, self._data, samples, "groups")
+        main = next(iter(self._targets.values()))
+        places, skipped, output, alone = self._choose(own.origins, main.origins)
         tap_at = partial(_tap, trace, ownership, output=output, labels=own, alone=alone)
-        taps = {tap_at(place): place.seen for place in places}
-        masks, masked = ([], list(taps)) if callable(pool) else find_masks(bench, ownership, taps, own.origins)
-    source = find_labels(labels, trace, bench.data, ownership.samples, [mask.path for mask in masks])
-    scores = gate = None
-    if output is not None:
-        if (source.origins or source.from_batch) and any(place.seen is output.seen for place in places):
-            scores = _scores(tap_at(output), output.seen, ownership.samples)
-        hooked = (seen.producer for seen in output.seen.ancestry() if seen in ownership.rows)
-        if call := next((call for call in hooked if call and call.returns_tensor), None):
-            gate = tap_at(selection.place_at(trace, call), output=None)
-    padders = {
-        call.name: call.output in ownership.rows and ownership.rows[call.output].layout.axis == 1
-        for call in trace.calls
-        if reveals_padding(call.module)
-    }
-    given = next((loss.input for loss in trace.losses if loss.site == source.loss), None)
-    order = ownership.rows[given].layout if given and given in ownership.rows and not alone else Layout()
-    used = dict.fromkeys([order.source, *(tap.layout.source for tap in (*masked, scores, gate) if tap)])
-    route = replace(ownership.route, sources=tuple(filter(None, used)), masks=tuple(masks), padders=padders)
-    coupled = () if alone else tuple(place.name for place in places if ownership.is_coupled(place.seen))
-    outputs = tuple(place.name for place in places if output and place.seen is output.seen)
-    asks_alone = ownership.answer(given) is Answer.OTHERS and not links_samples(bench.data, ownership.samples)
-    return Plan(masked, skipped, pool, source, route, alone, coupled, outputs, scores, gate, order, asks_alone)
+        taps, route = self._with_masks({tap_at(place): place.seen for place in places}, own.origins)
+        targets = self._find_targets([mask.path for mask in route.masks])
+        if self._choices.pool in (None, "mean") and trace.attends:
+            taps = anchoring.with_sinks(self._bench, ownership, route, taps)
+        plan = self._plan(places, skipped, output, alone, list(taps), targets, route)
+        scores = gate = None
+        if output is not None:
+            # Neither another attribute nor an autoencoder's label is what the output scores.
+            is_own = plan.labels.origins == own.origins or not own.origins
+            is_own &= bool(own.loss or own.asks_step or not trace.losses)
+            if (plan.labels.origins or plan.labels.from_batch) and is_own and plan.outputs:
+                scores = _scores(tap_at(output), output.seen, samples)
+            hooked = (seen.producer for seen in output.seen.ancestry() if seen in ownership.rows)
+            if call := next((call for call in hooked if call and call.returns_tensor), None):
+                gate = tap_at(selection.place_at(trace, call), output=None)
+        sites = {source.loss for source in targets.values()}
+        given = next((loss.input for loss in trace.losses if loss.site in sites), None)
+        order = ownership.rows[given].layout if given and given in ownership.rows and not alone else Layout()
+        asks_alone = ownership.answer(given) is Answer.OTHERS and not links_samples(self._data, samples)
+        route = _narrowed(route, [order, *(tap.layout for tap in (*taps, scores, gate) if tap)])
+        return replace(plan, route=route, scores=scores, gate=gate, order=order, asks_alone=asks_alone)
+
+    def for_positions(self) -> Plan:
+        trace, ownership, choices = self._trace, self._ownership, self._choices
+        scoring, origins = self._scoring if self._scored else None, (self._scoring or self._own).origins
+        places, skipped, output, alone = self._choose(origins, frozenset())
+        if scoring and output and (whole := anchoring.whole_output(trace, ownership, output)) is not output:
+            if choices.layers is None:
+                places = [one for one in places if output.seen is not one.seen is not whole.seen] + [whole]
+            else:
+                places = [whole._replace(name=one.name) if one.seen is output.seen else one for one in places]
+            output = whole
+        tap_at = partial(_tap, trace, ownership, output=None, labels=self._own, alone=alone)
+        place, is_output = anchoring.find_anchor(trace, ownership, scoring, output, places)
+        everything = {tap_at(one): one.seen for one in (*places, place)}
+        taps, route = self._with_masks(everything, origins - trace.model_inputs)
+        if scoring and any(mask.path == scoring.part for mask in route.masks):
+            raise NoPositionsError("its loss has no label for each position")
+        if trace.attends:
+            taps = anchoring.with_sinks(self._bench, ownership, route, taps)
+        covered, positions = anchoring.with_covers(self._bench, ownership, route, taps, place.spot, scoring, is_output)
+        anchor = positions.anchor
+        covered = [tap for tap in covered if tap.name in {one.name for one in places}]
+        inner = [
+            tap for tap in covered if tap.spot != anchor.spot or not is_output or choices.layers or len(places) == 1
+        ]
+        if not any(tap.cover for tap in inner):
+            raise NoPositionsError("none of its layers has the positions of its output")
+        named = [one for name, one in self._targets.items() if name not in self._scored and one.is_named]
+        if not scoring and choices.rows is None and not anchoring.has_positions(self._bench, route, anchor, named):
+            raise NoPositionsError("no target has a label for each position")
+        scored = LabelSource("", loss=scoring.site if scoring else None, asks_step=True)
+        targets = {name: scored if name in self._scored else one for name, one in self._targets.items()}
+        targets = self._targets if choices.labels is False else targets
+        is_scored = choices.labels is not False and next(iter(targets)) in self._scored
+        scores = anchoring.scores_of(positions) if is_scored else None
+        route = _narrowed(route, [tap.layout for tap in (*covered, anchor)])
+        plan = self._plan(places, skipped, output, alone, covered, targets, route)
+        return replace(plan, scores=scores, positions=positions)
+
+    def _find_targets(self, taken: Sequence[Path] = ()) -> dict[str, LabelSource]:
+        named = self._choices.targets.items()
+        return {name: find_labels(part, self._trace, self._data, self._samples, taken) for name, part in named}
+
+    def _choose(
+        self, targets: frozenset[Path], labels: frozenset[Path]
+    ) -> tuple[list[Place], dict[str, str], Place | None, bool]:
+        choices = self._choices
+        return _choose(self._bench, self._ownership, self._runner, choices.layers, choices.pool, targets, labels)
+
+    def _with_masks(self, taps: dict[Tap, Seen], labels: frozenset[Path]) -> tuple[dict[Tap, Seen], Route]:
+        """The taps with their masks, and the route that reads those."""
+        ownership, is_pooled = self._ownership, callable(self._choices.pool)
+        masks, masked = ([], list(taps)) if is_pooled else find_masks(self._bench, ownership, taps, labels)
+        padders = {
+            call.name: call.output in ownership.rows and ownership.rows[call.output].layout.axis == 1
+            for call in self._trace.calls
+            if reveals_padding(call.module)
+        }
+        route = replace(ownership.route, masks=tuple(masks), padders=padders)
+        return dict(zip(masked, taps.values(), strict=True)), route
+
+    def _plan(
+        self,
+        places: list[Place],
+        skipped: dict[str, str],
+        output: Place | None,
+        alone: bool,
+        taps: list[Tap],
+        targets: dict[str, LabelSource],
+        route: Route,
+    ) -> Plan:
+        coupled = () if alone else tuple(place.name for place in places if self._ownership.is_coupled(place.seen))
+        outputs = tuple(place.name for place in places if output and place.seen is output.seen)
+        return Plan(taps, skipped, self._choices.pool, targets, route, alone, coupled, outputs, groups=self._groups)
+
+
+def _narrowed(route: Route, layouts: Iterable[Layout]) -> Route:
+    """With only the sources that some layouts need."""
+    return replace(route, sources=tuple(filter(None, dict.fromkeys(layout.source for layout in layouts))))
 
 
 def _choose(

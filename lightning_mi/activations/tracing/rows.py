@@ -104,12 +104,17 @@ def find_rows(bench: Bench, pool: Pool) -> Ownership:
     if isinstance(main, torch.Tensor) and not main.is_nested and main.shape[1:2] == (bench.samples(1),):
         declared = [batch_axis(call.module) for call in bench.trace.calls if hasattr(call.module, "batch_first")]
         axes = [1, 0] if declared[:1] == [1] else [0, 1]
+
+    def answer(found: Ownership) -> Answer | None:
+        """A head may be given only some positions, which are no rows of each sample."""
+        return found.answer(next((seen for seen in last.ancestry() if seen in found.rows), None) if last else None)
+
     tried = []
     for axis in axes:
         tried.append(_examine(bench, axis, pool))
-        if tried[-1].answer(last) is Answer.OWN:
+        if answer(tried[-1]) is Answer.OWN:
             return tried[-1]
-    return min(tried, key=lambda found: (found.answer(last) is None, found.answer(last) is not Answer.COUPLED))
+    return min(tried, key=lambda found: (answer(found) is None, answer(found) is not Answer.COUPLED))
 
 
 def mixes_at_times(bench: Bench, ownership: Ownership, seen: Seen, pool: Pool) -> bool:
@@ -220,7 +225,9 @@ def _judge(
         return Rows(layout, judged[layout][0], True)
     # Without a good answer only a layout that needs no evidence is taken, or that of the tensor before.
     inherited = before[1].layout if before else Layout(batch_axis)
-    plausible = [one for one in judged if one.kind in ("plain", "joined") or one[1:] == inherited[1:]]
+    # A packed sequence's data has as many rows as its lengths would join, in another order.
+    evident = ("plain",) if before and before[0].computed else ("plain", "joined")
+    plausible = [one for one in judged if one.kind in evident or one[1:] == inherited[1:]]
     if mixed := [one for one in plausible if judged[one][0] is Answer.OTHERS]:
         return Rows(mixed[0], Answer.OTHERS, True)
     if not plausible:

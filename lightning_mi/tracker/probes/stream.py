@@ -25,11 +25,12 @@ class Reservoir:
     Each batch gets a random key, and those with the least keys are kept, so ranks can pool their samples.
 
     Attributes:
+        count: How many samples are wanted.
         offered: How many samples have passed.
     """
 
     def __init__(self, count: int, room: int, seed: int, ranks: Ranks, *, transferred: bool) -> None:
-        self._count, self._room, self._ranks, self._transferred = count, room, ranks, transferred
+        self.count, self._room, self._ranks, self._transferred = count, room, ranks, transferred
         self._keys = np.random.default_rng([seed, ranks.rank])
         self._kept: dict[_Entry, Batch] = {}
         self.offered = self._offered_bytes = 0
@@ -46,13 +47,13 @@ class Reservoir:
     def is_full(self) -> bool:
         """Whether all ranks together have seen as much as the probe can hold."""
         samples, nbytes = np.sum(self._ranks.gather((self.offered, self._offered_bytes)), axis=0)
-        return bool(samples >= self._count or nbytes > self._room)
+        return bool(samples >= self.count or nbytes > self._room)
 
     def pooled(self) -> tuple[list[Batch], bool]:
         """The sample of all ranks' batches, and whether memory made it smaller than it could have been."""
         ranks, (kept, self._kept) = self._ranks, (self._kept, {})
         entries = self._least([entry for some in ranks.gather(list(kept)) for entry in some])
-        is_short = sum(entry.samples for entry in entries) < min(self._count, sum(ranks.gather(self.offered)))
+        is_short = sum(entry.samples for entry in entries) < min(self.count, sum(ranks.gather(self.offered)))
         # A last batch of one sample loses its axis in a model that calls `squeeze()`.
         entries = [entry for entry in entries if entry.samples > 1] or entries
         kept = {entry: kept[entry] for entry in entries if entry in kept}
@@ -60,7 +61,7 @@ class Reservoir:
 
     def _least(self, entries: list[_Entry]) -> list[_Entry]:
         entries.sort()
-        enough = np.searchsorted(np.cumsum([entry.samples for entry in entries]), self._count) + 1
+        enough = np.searchsorted(np.cumsum([entry.samples for entry in entries]), self.count) + 1
         fitting = np.searchsorted(np.cumsum([entry.nbytes for entry in entries]), self._room, side="right")
         return entries[: max(min(int(enough), int(fitting)), 1)]
 

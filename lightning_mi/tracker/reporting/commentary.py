@@ -41,7 +41,7 @@ def introduce(
     """The layers and labels that were found, and the disk that snapshots will take."""
     if messages.has_said(key := ("introduction", first.name)):
         return
-    lines = [f"measuring {first.facts.num_samples:,} samples of split {first.name!r}", *observer.describe()]
+    lines = [f"measuring {first.facts.num_samples:,} {observer.rows} of split {first.name!r}", *observer.describe()]
     lines += first.remarks
     if first.name != split:
         lines.append(

@@ -14,6 +14,7 @@ from lightning_mi import BinningEstimator, measure
 from tests.support import models
 from tests.support.models import MLP, TRAIN, VAL, X, Y
 from tests.support.runs import ACCELERATOR, assert_right, events, fit, fit_untouched, loaders, seed
+from tests.support.twin import Twin
 
 WITHOUT_NORMS = [
     models.MLP,
@@ -30,7 +31,6 @@ WITHOUT_NORMS = [
     models.CellLoop,
     models.Transformer,
     models.HuggingFace,
-    models.LanguageModel,
     models.VAE,
 ]
 
@@ -42,6 +42,17 @@ def test_model_with_no_arguments(tmp_path, kind):
     assert_right(run.frame, run.model)
     seed()
     assert_right(run.frame, kind(), step=0)
+
+
+def test_a_language_model_with_no_arguments(tmp_path):
+    run = fit_untouched(tmp_path, models.LanguageModel, max_epochs=1, limit_train_batches=2)
+    with torch.no_grad():
+        layers, tokens = run.model.eval().reference(VAL)
+    found = run.frame.query("step == 2").set_index(["layer", "estimator", "quantity"]).value
+    for name, t in layers.items():
+        assert found[name, "kernel", "i_xt"] == pytest.approx(Twin(t.double().numpy()).kernel_i_xt(), abs=1e-3)
+    facts = run.callback.history.splits["val"]
+    assert (facts.num_samples, facts.num_groups, list(facts.widths)) == (len(tokens), 120, list(layers))
 
 
 @pytest.mark.parametrize("kind", [models.ResNet, models.Frozen])
@@ -336,7 +347,8 @@ def scripted():
         (MLP, {"layers": ["net.0", "net.9"]}, r"'net.9' matches no module"),
         (MLP, {"layers": lambda name, module: False}, "accepts no module"),
         (MLP, {"labels": "y"}, r"batch\['y'\].*batch\[0\]"),
-        (MLP, {"labels": 0}, r"shape \(16, 64\)"),
+        (MLP, {"labels": lambda batch: batch[0][:5]}, r"shape \(5, 64\)"),
+        (MLP, {"groups": "patient"}, r"Reading the groups as batch\['patient'\]"),
         (MLP, {"forward": lambda module, batch: module(batch[0][:5])}, "a row for each"),
         (scripted, {}, "TorchScript.*unscripted"),
     ],

@@ -4,6 +4,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 import torch
 from scipy.stats import entropy
 from torch import nn
@@ -316,7 +317,7 @@ def test_the_output_of_a_triplet_step_is_the_anchors(tmp_path):
     assert final(run.frame).value.iloc[-1] == pytest.approx(expected, abs=0.02)
 
 
-def test_tags_that_look_one_hot_in_some_batches_only(tmp_path):
+def test_tags_that_look_one_hot_in_some_batches_only(tmp_path, capsys):
     tags = F.one_hot(Y, 10).float()
     tags[VAL.start + 5, :3] = 1
 
@@ -326,4 +327,8 @@ def test_tags_that_look_one_hot_in_some_batches_only(tmp_path):
         def loss(self, batch):
             return F.binary_cross_entropy_with_logits(self(batch[0]), batch[1])
 
-    assert set(fit(tmp_path, Tagging, QUICK, max_epochs=1).frame.quantity) == {"i_xt", "scale"}
+    history = fit(tmp_path, Tagging, QUICK, max_epochs=1).callback.history
+    combinations = np.unique(tags[VAL], axis=0, return_counts=True)[1]
+    # Too few rows for each combination to be a class, and yet the tags are not read as one class each.
+    assert 1 < history.splits["val"].label_entropy < scipy.stats.entropy(combinations, base=2)
+    assert "10 labels a row" in capsys.readouterr().out

@@ -1,0 +1,164 @@
+"""Choosing the positions that are a run's rows, once, and reading their targets and groups."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_mi.activations.alignment import Aligned, Alignment
+from lightning_mi.activations.batches import Batch, count_samples
+from lightning_mi.activations.classes import IGNORED
+from lightning_mi.activations.layouts import Spot
+from lightning_mi.activations.positions import Cells, first_real, per_position
+from lightning_mi.activations.reader import Reader
+from lightning_mi.activations.runner import Runner
+from lightning_mi.activations.sandbox import Sandbox
+from lightning_mi.activations.tracing.labelling import LabelSource
+from lightning_mi.activations.tracing.plan import Plan
+from lightning_mi.activations.tracing.scoring import NoPositionsError
+from lightning_mi.labels import on_host
+
+# Rows for each sample. Fewer samples would leave the decoder too few groups, and more would cost passes. Sequences so
+# long that the pass would cover `_ROWS_EACH` times more positions than there are rows give more rows each.
+_ROWS_EACH, _MOST_ROWS_EACH = 16, 64
+# The columns beside the targets', whose names are text.
+_SAMPLE, _GROUP, _KEY, _STEP = range(4)
+
+
+@dataclass(frozen=True)
+class Census:
+    """The rows, in the order of their steps.
+
+    Attributes:
+        steps: The positions to read in each step.
+        batches: How many of the probe's batches those steps take.
+        samples: How many samples those hold.
+        positions: How many positions the rows were chosen from.
+        needed: About how many samples it takes to fill all the rows that were wanted.
+        labels: By target, each row's label as it was found.
+        groups: Each row's group as it was found, which is its sample unless the user named others.
+        description: Where the loss's labels were found.
+        target: Where the first step's loss gets its target, and that target's checksum, if the loss is one of torch's.
+    """
+
+    steps: list[Cells]
+    batches: int
+    samples: int
+    positions: int
+    needed: int
+    labels: dict[str, np.ndarray]
+    groups: np.ndarray
+    description: str
+    target: tuple[Spot, int] | None
+
+
+def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, seed: int) -> Census:
+    """Up to `count` rows, drawn evenly from the positions of the probe's first samples, whatever the weights are."""
+    assert plan.positions is not None
+    alignment, random = Alignment(plan.positions), np.random.default_rng(seed)
+    named: dict[Any, LabelSource] = {name: one for name, one in plan.targets.items() if one.from_batch}
+    named |= {_GROUP: plan.groups} if plan.groups else {}
+    scored = [name for name, one in plan.targets.items() if one.asks_step and not one.from_batch]
+    parts: list[dict[Any, np.ndarray]] = []
+    steps: list[Cells] = []
+    batches = samples = giving = positions = 0
+    target = None
+    with Sandbox(runner.model, runner.others) as sandbox:
+        sandbox.rewind()
+        runner.model.eval()
+        with Reader(runner, plan.route, alignment.spots, alignment.visit) as reader:
+            for whole in probe:
+                batches += 1
+                for batch, kept in plan.steps([whole]):
+                    sandbox.random.seed(seed, len(steps))
+                    data = runner.prepare(batch)
+                    size = count_samples(Batch(data, batch.size), plan.route.batch_axis)
+                    given = {name: on_host(one.from_batch(data)).copy() for name, one in named.items()}  # type: ignore[misc]
+                    aligned = alignment.ask(reader, data, size, len(steps))
+                    target = target if steps else aligned.target
+                    index = _candidates(plan, aligned, kept, given)
+                    keys = random.random(index.shape[1])
+                    best = np.sort(keys.argpartition(count)[:count]) if len(keys) > count else np.arange(len(keys))
+                    cells = _cells(aligned, index[:, best])
+                    owners = (cells.places[0] if aligned.owners is None else aligned.owners[cells.places[1]]).numpy()
+                    part: dict[Any, np.ndarray] = {
+                        _SAMPLE: samples + owners,
+                        _KEY: keys[best],
+                        _STEP: np.full(len(best), len(steps)),
+                    }
+                    for name, values in given.items():
+                        part[name] = _at(values, named[name], cells, owners, aligned, size, plan.route.batch_axis)
+                    if aligned.labels is not None:
+                        part |= dict.fromkeys(scored, on_host(aligned.labels[*cells.places]))
+                    parts += [part] * bool(len(best))
+                    steps.append(cells)
+                    samples, positions = samples + len(range(size)[kept]), positions + len(keys)
+                    giving += len(np.unique(owners))
+                if samples >= _samples_needed(count, samples, giving, positions, len(cells.shape)):
+                    break
+    if positions < 3:
+        raise NoPositionsError("hardly any position has a label")
+    columns = {name: _joined(parts, name, named) for name in parts[0]}
+    # A layer without positions has a row for each sample, and must not be mistaken for one that has.
+    rows = np.sort(columns[_KEY].argsort()[: (most := min(count, positions)) - (most == samples)])
+    is_row = np.isin(np.arange(len(columns[_KEY])), rows)
+    for number, cells in enumerate(steps):
+        chosen = torch.from_numpy(is_row[columns[_STEP] == number])
+        in_loss = None if cells.in_loss is None else cells.in_loss[chosen]
+        steps[number] = Cells(cells.places[:, chosen], cells.shape, in_loss)
+    labels = {name: columns[name][rows] for name in plan.targets if name in columns}
+    needed = _samples_needed(count, samples, giving, positions, len(steps[0].shape))
+    groups = columns.get(_GROUP, columns[_SAMPLE])[rows]
+    return Census(steps, batches, samples, positions, needed, labels, groups, alignment.description, target)
+
+
+def _samples_needed(count: int, samples: int, giving: int, positions: int, axes: int) -> int:
+    """Judging by `samples`, of which `giving` have given `positions` candidates."""
+    each, share = max(positions, 1) / samples, max(giving, 1) / samples
+    enough = count / _ROWS_EACH / share
+    if axes == 1:
+        enough = min(enough, max(count / _MOST_ROWS_EACH / share, _ROWS_EACH * count / each))
+    return int(np.ceil(max(enough, count / each)))
+
+
+def _candidates(plan: Plan, aligned: Aligned, kept: slice, given: Mapping[Any, np.ndarray]) -> torch.Tensor:
+    """(1 + axes, count): the positions that may be rows."""
+    assert plan.positions is not None
+    allowed = aligned.taken & aligned.real
+    if plan.positions.is_causal:
+        allowed &= ~first_real(aligned.real)
+    main = given.get(next(iter(plan.targets)))
+    main = None if main is None or plan.positions.scoring else per_position(main, allowed.shape, plan.route.batch_axis)
+    if main is not None:
+        allowed &= torch.from_numpy((main != IGNORED).any(-1))
+    return allowed[kept].nonzero().T
+
+
+def _cells(aligned: Aligned, index: torch.Tensor) -> Cells:
+    return Cells(index, tuple(aligned.real.shape[1:]), None if aligned.in_loss is None else aligned.in_loss[*index])
+
+
+def _at(
+    values: np.ndarray, source: LabelSource, cells: Cells, owners: np.ndarray, aligned: Aligned, size: int, axis: int
+) -> np.ndarray:
+    """Some positions' own values, or else those of their samples."""
+    if (found := per_position(values, aligned.real.shape, axis)) is not None:
+        return found[*cells.places.numpy()]
+    # Tokens of another length may be aligned with either end.
+    are_tokens = values.ndim == 2 and values.shape[1] > 2 and values.dtype.kind in "iu" and values.max() > 1
+    if values.ndim not in (1, 2) or len(values) != size or are_tokens:
+        raise ValueError(
+            f"{source.description} has shape {values.shape}, and the positions have {tuple(aligned.real.shape)}. Give "
+            "a function of the batch that yields a value for each position or for each sample, such as "
+            "lambda batch: batch[0][:, :-1]."
+        )
+    return values[owners].reshape(len(owners), values[0].size)
+
+
+def _joined(parts: list[dict[Any, np.ndarray]], name: Any, named: Mapping[Any, LabelSource]) -> np.ndarray:
+    if len(shapes := {part[name].shape[1:] for part in parts}) > 1:
+        where = named[name].description if name in named else "The loss's target"
+        raise ValueError(f"{where} has {sorted(shapes)} values a row in different batches. Give equally many in all.")
+    return np.concatenate([part[name] for part in parts])
