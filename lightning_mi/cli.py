@@ -48,10 +48,17 @@ def _demo(epochs: int | None, logdir: str) -> None:
     print(f"Report: {page}")
 
 
-def _report(runs: list[str], output: str | None) -> None:
+def _report(runs: list[str], experiment: list[list[str]], target: list[str] | None, output: str | None) -> None:
     from lightning_mi.figures import report
 
-    print(f"Report: {report(runs[0] if len(runs) == 1 else runs, output)}")
+    if bool(runs) == bool(experiment):
+        raise ValueError("Give the runs either as RUN, or each under its experiment's name with --experiment.")
+    named: dict[str, list[str]] = {}
+    for name, *some in experiment:
+        if not some:
+            raise ValueError(f"--experiment takes a name and then its runs, and was given only {name!r}.")
+        named.setdefault(name, []).extend(some)
+    print(f"Report: {report(named or (runs[0] if len(runs) == 1 else runs), output, target=target)}")
 
 
 def _target_name(given: str) -> str:
@@ -108,9 +115,17 @@ def _parser() -> argparse.ArgumentParser:
         "report",
         "Write one page about one run or several. It works offline.",
         "lightning_logs/version_0 lightning_logs/version_1 -o page.html",
+        "--experiment ReLU logs/relu --experiment tanh logs/tanh",
     )
     page.set_defaults(command=_report)
-    page.add_argument("runs", nargs="+", metavar="RUN", help="a log folder, or a folder of them")
+    page.add_argument("runs", nargs="*", metavar="RUN", help="a log folder, or a folder of them")
+    naming = "name some runs as the seeds of one experiment; may be repeated"
+    page.add_argument(
+        "-e", "--experiment", nargs="+", action="append", default=[], metavar=("NAME", "RUN"), help=naming
+    )
+    page.add_argument(
+        "--target", action="append", metavar="GLOB", help="what the page opens with; default: the main one"
+    )
     page.add_argument("-o", "--output", metavar="PAGE", help="default: report.html, inside RUN if there is one")
 
     again = add(

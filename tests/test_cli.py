@@ -71,6 +71,8 @@ def test_help_has_an_example(command, capsys):
         ("report .", 1, "holds no information_plane"),
         ("report labels.npy", 1, "not a run"),
         ("report . -o labels.npy", 1, "is not a report"),
+        ("report", 1, "Give the runs"),
+        ("report -e relu", 1, "a name and then its runs"),
         ("report . -o .", 1, "is a folder"),
     ],
 )

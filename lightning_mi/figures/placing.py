@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
-_LONG, _TOO_LONG = 16, 30
+_LONG, _TOO_LONG, _MOST_LETTERS = 16, 30, 150
 _ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)
 _GAPS = np.array([7.0, 14.0, 24.0, 38.0, 56.0, 80.0, 110.0, 145.0])
@@ -35,6 +35,17 @@ def tick_names(names: Sequence[str]) -> list[str]:
         if len(set(cut)) == len(cut):
             return cut
     return short
+
+
+def plane_tags(names: Sequence[str]) -> list[str]:
+    """What to write beside each layer's point: its short name, or else its number if the names would bury the plane.
+
+    >>> plane_tags(["fc1", "fc2"]), plane_tags(["fc", "a_very_long_name_for_a_block"])
+    (['fc1', 'fc2'], ['#1', '#2'])
+    """
+    ticks = tick_names(names)
+    fit = all(len(tick) <= _LONG + 4 for tick in ticks) and sum(map(len, ticks)) <= _MOST_LETTERS
+    return ticks if fit else [f"#{number}" for number in range(1, len(names) + 1)]
 
 
 def place_names(

@@ -14,6 +14,7 @@ from matplotlib.patches import Patch
 from lightning_mi.figures import style
 from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.lines import draw_ceilings, limits
+from lightning_mi.figures.placing import plane_tags, tick_names
 from lightning_mi.figures.runs import Runs
 from lightning_mi.figures.series import CONDITIONAL, FLOOR_NAME, Series, plane_axes, targets_for
 from lightning_mi.figures.style import GivenAxes
@@ -100,6 +101,7 @@ def _draw(
 ) -> tuple[Figure, list[Axes], list[Trajectory | Floor]]:
     tracks = [track for track in tracks if y in track.series or y.quantity != CONDITIONAL]
     shown = select("layer", layers, (name for track in tracks for name in track.layers(x)))
+    tags = dict(zip(shown, plane_tags(shown), strict=True))
     groups = [list(tracks)] if isinstance(ax, Axes) else [[track] for track in tracks]
     figure, axes = style.panels(ax, len(groups), 2 if len(groups) == 4 else 3, _PANEL)
     scale, colours = EpochScale(track.epochs for track in tracks), style.EPOCH_COLOURS
@@ -129,11 +131,15 @@ def _draw(
         panel.set(xlim=limits(left, right, ceiling[0], 0.07), ylim=limits(bottom, top, ceiling[1]))
         style.dress(panel, axis_label(group, x), axis_label(group, y), group[0].label if len(group) == 1 else "")
         inches = np.array(_PANEL) - 0.2 if ax is None else np.array(panel.bbox.size) / figure.dpi * [0.85, 1]
-        name_ends(panel, some, 72 * inches, np.array(own_ceilings))
+        name_ends(panel, some, tags, 72 * inches, np.array(own_ceilings))
     keys = _keys(tracks, every, overlaid=len(groups) < len(tracks))
     keys += [(Line2D([], [], color=style.FLOOR_COLOUR, lw=0.9), FLOOR_NAME)] if floors else []
+    numbered = [f"{tag} {tick}" for tag, tick in zip(tags.values(), tick_names(shown), strict=True) if tag != tick]
+    keys += [(Line2D([], [], ls=""), text) for text in numbered]
     if ax is None:
-        style.legend(figure, keys, loc="outside lower center", ncols=2)
+        columns = 2 * min(len(groups), 2)
+        figure.set_figheight(figure.get_figheight() + 0.16 * len(numbered) / columns)
+        style.legend(figure, keys, loc="outside lower center", ncols=columns)
     else:
         style.legend(axes[0], keys, loc="best")
     bar = style.colour_bar(axes, ScalarMappable(scale.norm, colours), clock_of(tracks))

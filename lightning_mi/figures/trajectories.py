@@ -1,6 +1,6 @@
 """Layers' paths through the plane, on one panel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +9,7 @@ from matplotlib.colors import Colormap
 from matplotlib.text import Annotation
 
 from lightning_mi.figures.epochs import EpochScale
-from lightning_mi.figures.placing import place_names, short_names
+from lightning_mi.figures.placing import place_names
 from lightning_mi.figures.series import FLOOR_NAME
 from lightning_mi.figures.style import DASHES, FLOOR_COLOUR, GREY, PLAIN, SMALL
 from lightning_mi.figures.tracks import Curve
@@ -81,8 +81,10 @@ class Floor:
         self._line.set(ydata=[bits, bits], visible=bool(bits > 0))
 
 
-def name_ends(ax: Axes, trajectories: Sequence[Trajectory], room: np.ndarray, ceilings: np.ndarray) -> None:
-    """Write each layer's name beside its last point, in a panel of about `room` points."""
+def name_ends(
+    ax: Axes, trajectories: Sequence[Trajectory], tags: Mapping[str, str], room: np.ndarray, ceilings: np.ndarray
+) -> None:
+    """Write each layer's tag beside its last point, in a panel of about `room` points."""
     drawn = [trajectory for trajectory in trajectories if len(trajectory.points)]
     if not drawn:
         return
@@ -94,7 +96,7 @@ def name_ends(ax: Axes, trajectories: Sequence[Trajectory], room: np.ndarray, ce
     right, top = (ceilings - low) * per_bit
     marks += [np.linspace([0, top], [room[0], top], 50), np.linspace([0, top + 7], [55, top + 7], 15)]
     marks += [np.linspace([right, 0], [right, room[1]], 50), np.linspace([right + 7, 0], [right + 7, 60], 15)]
-    names = short_names([trajectory.name for trajectory in drawn])
+    names = [tags[trajectory.name] for trajectory in drawn]
     centres = place_names(names, (ends - low) * per_bit, np.concatenate(marks), room, SMALL)
     leader = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "shrinkA": 0, "shrinkB": 3.5}
     box = {"boxstyle": "square,pad=0.1", "fc": "none", "ec": "none"}

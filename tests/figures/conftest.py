@@ -67,3 +67,19 @@ def written():
         return history
 
     return written
+
+
+@pytest.fixture
+def two_targets():
+    """Two targets of different H(Y), and a loss that proves nothing at first."""
+    history = History()
+    history.describe("val", 256, 3.0, targets={"digit": 3.0, "$stamp": 1.0})
+    for epoch, floor in enumerate([-0.5, 1.0, 2.5]):
+        readings = {}
+        for depth, name in enumerate(["a", "b"]):
+            own = {("kernel", "i_xt"): Value(5 + depth), ("decoder", "i_ty"): Value(epoch + depth / 2)}
+            stamp = {("decoder", "i_ty"): Value(0.9 - depth / 2), ("decoder", "i_ty_conditional"): Value(epoch / 10)}
+            readings[name] = LayerReading(own, 3, further={"$stamp": LayerReading(stamp)})
+        readings["model"] = LayerReading({("loss", "i_ty_floor"): Value(floor)})
+        history.record(epoch, epoch, {"val": readings})
+    return history

@@ -12,9 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mi import History, InformationPlaneCallback, KernelEstimator, Tracker, analyze, figures, profile
+from lightning_mi.cli import main
 from lightning_mi.figures.tracks import build_tracks
 from lightning_mi.tracker.experiment import Setup, note_experiment
 from tests.figures.test_figures import column, texts
+from tests.figures.test_page import content_of
 
 INPUTS = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
 DATA = INPUTS, (INPUTS[:, 0] > 0).long()
@@ -89,6 +91,16 @@ def test_versions_are_averaged_only_with_their_own_experiment(sweep):
     assert drawn == pytest.approx([np.mean(ends[0:4:2]), np.mean(ends[1:4:2]), *ends[4:]])
     said = " ".join(" ".join(texts(figure)).split())
     assert "version_1 and 3 more are not averaged with version_0, version_2: other hyperparameters or code." in said
+
+
+def test_the_command_keeps_experiments_apart_and_names_them(sweep, tmp_path):
+    def means(*arguments):
+        assert main(["report", *map(str, arguments), "-o", str(tmp_path / "page.html")]) == 0
+        return [one["name"] for one in content_of(tmp_path / "page.html")["sources"] if not one["isMember"]]
+
+    assert means(sweep)[:3] == ["version_0, version_2 (mean of 2)", "version_1, version_3 (mean of 2)", "version_4"]
+    relu, tanh = ([sweep / f"version_{k}" for k in some] for some in ([0, 2], [1, 3]))
+    assert means("-e", "ReLU", *relu, "-e", "tanh", *tanh) == ["ReLU (mean of 2)", "tanh (mean of 2)"]
 
 
 def test_the_users_word_pools_experiments_and_leaves_the_runs_as_they_were(sweep):

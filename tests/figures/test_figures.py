@@ -117,6 +117,13 @@ def test_names_are_plain_text_and_global_state_is_untouched(written):
     ) == before
 
 
+def test_long_names_become_numbers_on_the_plane(written):
+    names = [f"backbone.encoder.layers.{k}.post_attention_feed_forward" for k in range(3)]
+    figure = figures.plane(written({name: {"kernel/i_xt": [1, 2, 1], "decoder/i_ty": [0, 1, 1]} for name in names}))
+    assert {"#1", "#2", "#3"} <= set(texts(figure.axes[0]))
+    assert any(text.startswith("#3 …layers.2.") for text in texts(figure))
+
+
 def test_seeds_give_a_mean_and_a_band(logs):
     seeds = np.array([column(History.load(run), "net.4", "kernel", "i_xt") for run in sorted(logs.iterdir())])
     ax = figures.curves(logs, "kernel/i_xt", layers="net.4", splits="val").axes[0]

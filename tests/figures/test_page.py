@@ -1,10 +1,17 @@
+import json
+import re
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
+import numpy as np
+import pandas as pd
 import pytest
 
-from lightning_mi import History, analyze
+from lightning_mi import History, analyze, diagnose
+from lightning_mi.diagnosis import Finding
 from lightning_mi.figures import report
+from lightning_mi.figures.page.findings import gather_findings
 from lightning_mi.history import LayerReading, Value
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -24,10 +31,15 @@ def show(browser, tmp_path):
     page, trouble = browser.new_page(offline=True), []
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("request", lambda request: request.url.endswith("/page.html") or trouble.append(request.url))
+    page.on(
+        "request",
+        lambda request: (
+            request.url.endswith("/page.html") or request.url.startswith("blob:") or trouble.append(request.url)
+        ),
+    )
 
-    def show(runs):
-        page.goto(Path(report(runs, tmp_path / "page.html")).as_uri())
+    def show(runs, **options):
+        page.goto(Path(report(runs, tmp_path / "page.html", **options)).as_uri())
         return page
 
     yield show
@@ -35,76 +47,212 @@ def show(browser, tmp_path):
     assert trouble == []
 
 
-def paths(page):
-    return page.evaluate("plane.data.filter(t => t.name == 'path').map(t => t.x)")
+def content_of(path):
+    return json.loads(re.search('type="application/json">(.*?)</script>', Path(path).read_text("utf-8"))[1])
 
 
-def column(run, estimator):
-    rows = History.load(run).to_frame().query("split == 'val' and layer == 'net.4' and quantity == 'i_xt'")
+def drawn(page, section, name="path", side="x"):
+    """For each chart of a section, one coordinate of its traces of a name."""
+    script = "(plots, [name, side]) => plots.map(p => p.data.filter(t => t.name == name).map(t => t[side]))"
+    return page.locator(f"#{section} .plot").evaluate_all(script, [name, side])
+
+
+def column(run, estimator, quantity="i_xt", split="val"):
+    rows = History.load(run).to_frame().query("split == @split and layer == 'net.4' and quantity == @quantity")
     return rows[rows.estimator == estimator].value.to_numpy()
 
 
-def test_the_switches_slider_and_hover_show_the_historys_values(show, logs):
-    page, kernel = show(logs), column(logs / "version_0", "kernel")
-    assert len(paths(page)) == 2
-    assert "binning I(X;T) is saturated on net.1" in page.inner_text("#findings")
-    page.get_by_label("net.1").uncheck()
-    assert paths(page) == [pytest.approx(kernel, rel=1e-5)]
+def close_to(values):
+    return pytest.approx(list(values), rel=1e-5)
+
+
+def titles(page, section):
+    return page.locator(f"#{section} h3").all_text_contents()
+
+
+def ranges(page):
+    return page.locator("#planes .plot").first.evaluate("p => [p._fullLayout.xaxis.range, p._fullLayout.yaxis.range]")
+
+
+def switch(page, name, on):
+    page.get_by_label(name, exact=True).set_checked(on)
+
+
+def step_back(page):
     page.focus("#epoch")
     page.keyboard.press("ArrowLeft")
-    assert page.inner_text("#now") == "Epoch 5"
-    assert paths(page) == [pytest.approx(kernel[:-1], rel=1e-5)]
-    page.locator("#plane .point").last.hover(force=True)
-    assert f"net.4, epoch 5I(X;T) = {kernel[-2]:.3f} bits" in page.text_content("#plane .hovertext")
-    page.select_option("#estimator", label="binning I(X;T) and I(T;Y)")
-    page.select_option("#run", label="version_1 (val)")
-    first, second = (column(logs / name, "binning")[:-1] for name in ("version_0", "version_1"))
-    assert paths(page) == [pytest.approx(second, rel=1e-5)]
-    page.select_option("#run", label="Mean of version_0, version_1 (val)")
-    assert paths(page) == [pytest.approx((first + second) / 2, rel=1e-5)]
 
 
-def test_the_radius_switch_shows_other_rungs(show, logs):
-    page = show(logs / "version_0")
-    page.get_by_label("net.1").uncheck()
-    page.select_option("#estimator", label="dbscan I(X;T) and I(T;Y)")
-    assert paths(page) == [pytest.approx(column(logs / "version_0", "dbscan"), rel=1e-5)]
+def hover(page, mark):
+    mark.hover(force=True)
+    return page.locator("#tip > div").all_inner_texts()
+
+
+def saved(page, button):
+    with page.expect_download() as download:
+        button.click()
+    return download.value.path()
+
+
+def test_seeds_and_splits_show_the_historys_values(show, logs):
+    page, runs = show(logs), [logs / "version_0", logs / "version_1"]
+    mean = "version_0, version_1 (mean of 2)"
+    assert titles(page, "planes") == [f"{mean}, val, epoch 6", f"{mean}, train, epoch 6"]
+    assert diagnose(History.load(runs[0]))[0].text in page.text_content("#findings")
+    assert re.search("[Ii]n [12] of 2 runs", page.inner_text("#findings"))
+    findings, plane = page.locator("#findings").bounding_box(), page.locator("#planes .plot").first.bounding_box()
+    assert findings["y"] + findings["height"] < plane["y"] < page.viewport_size["height"] - 200
+    switch(page, "net.1", False)
+    means = [np.mean([column(run, "kernel", split=split) for run in runs], 0) for split in ("val", "train")]
+    assert drawn(page, "planes") == [[close_to(values)] for values in means]
+    assert drawn(page, "curves", "curve", "y")[0] == list(map(close_to, means))
+    switch(page, "All on one plane", True)
+    assert drawn(page, "planes") == [list(map(close_to, means))]
+
+    numbers = pd.read_csv(saved(page, page.locator("#download"))).query("split == 'train' and estimator == 'kernel'")
+    deviations = np.std([column(run, "kernel", split="train") for run in runs], 0, ddof=1)
+    numbers = numbers[numbers.quantity == "i_xt"]
+    assert (numbers.value.tolist(), numbers.sd.tolist()) == (close_to(means[1]), close_to(deviations))
+    assert numbers.epoch.tolist() == [moment.epoch for moment in History.load(runs[0]).moments]
+
+    step_back(page)
+    picture = ElementTree.parse(saved(page, page.locator("#planes").get_by_text("SVG")))
+    said = {"".join(text.itertext()) for text in picture.iterfind(".//{*}text")}
+    assert {"Information plane, All together, epoch 5", "net.4", f"{mean}, train, n = 150"} <= said
+
+    # The browser's Back brings the same choices, in the switches and in the charts.
+    page.goto("about:blank")
+    page.go_back()
+    assert (page.is_checked("#overlay"), page.get_by_label("net.1").is_checked()) == (True, False)
+    assert (page.inner_text("#now"), drawn(page, "planes")) == ("Epoch 5", [[close_to(one[:-1]) for one in means]])
+
+
+def test_one_run_with_its_radii_in_a_dark_and_narrow_window(show, logs):
+    run = logs / "version_0"
+    page = show(run)
+    switch(page, "net.1", False)
+    switch(page, "train", False)
+    head = page.locator("#planes .trace").last.locator("..").locator(".point").last
+    assert f"net.4, epoch 6\nI(X;T) = {column(run, 'kernel')[-1]:.3f} bits" in hover(page, head)[0]
+    # The cluster count fills its chart.
+    clusters = page.locator("#curves figure", has_text="log₂ clusters").locator(".scatterlayer .trace")
+    assert max(one.bounding_box()["height"] for one in clusters.all()) > 150
+
+    page.select_option("#view", label="dbscan I(X;T) and I(T;Y)")
+    assert drawn(page, "planes") == [[close_to(column(run, "dbscan"))]]
     page.select_option("#radius", "2 × default")
-    eps = 2 * History.load(logs / "version_0").calibrations("val", "net.4")["dbscan"]["eps"]
-    again = analyze(logs / "version_0", estimators=[], eps=eps, layers="net.4", splits="val").to_frame()
-    assert paths(page) == [pytest.approx(again.query("quantity == 'i_xt'").value.tolist(), rel=1e-5)]
-    assert f"net.4 {eps:.3g}" in page.inner_text("#key")
+    eps = 2 * History.load(run).calibrations("val", "net.4")["dbscan"]["eps"]
+    again = analyze(run, estimators=[], eps=eps, layers="net.4", splits="val").to_frame()
+    assert drawn(page, "planes") == [[close_to(again.query("quantity == 'i_xt'").value)]]
+    assert "2 × the default radius" in page.text_content("#planes .xtitle")
+
+    def paints():
+        plot = "getComputedStyle(document.querySelector('.main-svg')).backgroundColor"
+        return page.evaluate(f"[getComputedStyle(document.body).backgroundColor, {plot}]")
+
+    assert paints() == ["rgb(255, 255, 255)"] * 2
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.wait_for_function("() => [...document.querySelectorAll('.main-svg')].every(one => one.clientWidth < 375)")
+    assert paints() == ["rgb(22, 24, 29)"] * 2
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.is_hidden("#download")
 
 
-def test_play_runs_from_the_start_to_the_end(show, written):
-    page = show(written({"a": {"kernel/i_xt": [1, (8,), 3], "decoder/i_ty": [0, 1, 1]}}))
+def test_experiments_that_share_no_epochs_and_no_axes(show, written):
+    series = {"a": {"kernel/i_xt": [1, (8,), 3], "decoder/i_ty": [0, 1, 1]}}
+    late = written({"a": {"kernel/i_xt": [20, 21], "decoder/i_ty": [4, 5]}}, [5, 6], 2**22, label_entropy=6)
+    page = show({"early": [written(series), written(series, [3, 4, 7])], "late": late})
+    assert page.locator("#sources label").all_inner_texts() == ["early: run 1", "early: run 2", "late"]
+    assert "early: run 2 is not averaged with run 1: no epochs in common." in page.inner_text("#notes")
+    assert "cannot be compared" in page.inner_text("#notes")
     assert page.evaluate("document.getElementById('play').click(), now.textContent") == "Epoch 0"
     page.wait_for_selector("#play:text-is('Play')")
-    assert (page.inner_text("#now"), paths(page)) == ("Epoch 2", [[1, 8, 3]])
-    assert page.evaluate("plane.data[1].marker.color.map(face => face == 'white')") == [False, True, False]
+    assert titles(page, "planes") == ["early: run 1, val, epoch 2", "early: run 2, val, epoch 7", "late, val, epoch 6"]
+    faces = page.locator("#planes .plot").first.evaluate("plot => plot.data[1].marker.color")
+    assert [face == "#FFFFFF" for face in faces] == [False, True, False]
+
+    wide = ranges(page)
+    switch(page, "late", False)
+    own = ranges(page)
+    assert own[0][1] < 9 < 22 < wide[0][1]
+    area = page.locator("#planes .nsewdrag").first
+    area.drag_to(area, source_position={"x": 30, "y": 30}, target_position={"x": 130, "y": 130}, force=True)
+    step_back(page)
+    assert np.ptp(ranges(page)[0]) < np.ptp(own[0]) / 2
+    page.locator("#planes").get_by_text("Reset axes").first.click()
+    assert ranges(page) == own
 
 
-def test_names_stay_text(show, written, tmp_path):
-    names = ["</script><b>x</b>", "<!--<script>", "a<br>&amp;%{x}$y$"]
-    history = written({name: {"<i>k/i_xt": [3, 2, 1], "<i>k/i_ty": [0, 1, 1]} for name in names})
-    history.save(tmp_path / "<b>run$data")
-    page = show(tmp_path / "<b>run$data")
-    assert page.locator("#plane .annotation-text").all_text_contents() == names
-    assert [text.strip() for text in page.locator("#layers label").all_text_contents()] == names
-    assert page.text_content("#plane .xtitle") == "I(X;T), <i>k (bits)"
-    assert (page.text_content("#run"), page.title()) == ("<b>run$data", "Information plane: <b>run$data")
-    assert f"{names[0]} compressed by 2.00 bits" in page.inner_text("#findings")
+def test_names_stay_text_and_the_pointer_finds_each_layer(show, written, tmp_path):
+    names = ["</script><b>x</b>", "=1+1", "a<br>&amp;%{x}$y$", 'é,"q"']
+    across = [[3, 2, 1], [3, 2, 1], [3, 2, 1.12], [5, 5, 5]]
+    layers = {name: {"<i>k/i_xt": x, "<i>k/i_ty": [0, 1, 1]} for name, x in zip(names, across, strict=True)}
+    written(layers).save(tmp_path / "@<b>run$data")
+    page = show(tmp_path / "@<b>run$data")
+    assert page.locator("#planes .annotation-text").all_text_contents() == names
+    assert page.locator("#layers label").all_text_contents() == names
+    assert page.text_content("#planes .xtitle") == "I(X;T), <i>k (bits)"
+    assert page.title() == "Information plane: @<b>run$data"
+    assert names[0] in page.inner_text("#findings") or names[-1] in page.inner_text("#findings")
+    # Two marks coincide, and a third overlaps them.
+    heads = page.locator("#planes .point").all()[-4:]
+    assert [tip.split(", epoch")[0] for tip in hover(page, heads[0])] == names[:2]
+    assert [tip.split(", epoch")[0] for tip in hover(page, heads[2])] == names[2:3]
+    numbers = pd.read_csv(saved(page, page.locator("#depths").get_by_text("CSV").first))
+    assert numbers.layer.tolist() == [names[0], "'=1+1", *names[2:]]
+    assert (set(numbers.run), numbers.value.tolist()) == ({"'@<b>run$data"}, [1, 1, 1.12, 5])
 
 
-def test_runs_without_labels_and_of_another_size(show, written):
-    plain = written({"a": {"kernel/i_xt": [1, None, 3]}}, label_entropy=None)
-    single = written({"a": {"kernel/i_xt": [2], "decoder/i_ty": [1]}}, [0], num_samples=64)
-    page = show([plain, single])
-    assert page.inner_text("#notes") == "run 2 cannot be compared with run 1: n = 64 against 256."
-    assert page.locator("#run option").all_text_contents() == ["run 1", "run 2"]
-    assert page.text_content("#plane .xtitle") == "Epoch"
-    page.select_option("#run", "run 2")
-    assert (paths(page), page.is_hidden("#play")) == ([[2]], True)
+def test_targets_and_what_the_loss_proves(show, two_targets):
+    two_targets.clock = "step"
+    page = show(two_targets)
+    assert page.locator("#layers label").all_text_contents() == ["a", "b"]
+    assert "proved by the model's loss: 2.50" in page.text_content("#planes .plot")
+    assert drawn(page, "curves", "curve", "y")[1] == [[0, 1, 2], [0.5, 1.5, 2.5], [0, 1, 2.5]]
+    switch(page, "$stamp", True)
+    assert drawn(page, "planes", side="y") == [[[0, 1, 2], [0.5, 1.5, 2.5]], [[0.9] * 3, [0.4] * 3]]
+    step_back(page)
+    assert drawn(page, "depths", "depth", "y") == [[[5, 6]], [[1, 1.5], [0.9, 0.4]], [[0.1, 0.1]]]
+    assert titles(page, "depths")[2] == "I(T;Y | main target) (bits), Y = $stamp, step 1"
+    assert "epoch" not in page.inner_text("main").lower()
+    numbers = pd.read_csv(saved(page, page.locator("#download")), keep_default_na=False)
+    columns = ["epoch", "layer", "estimator", "quantity", "target", "value"]
+    assert sorted(numbers[columns].values.tolist()) == sorted(two_targets.to_frame()[columns].values.tolist())
+
+
+def test_one_measurement_of_many_long_names_is_shown_against_depth_first(show, written):
+    names = [f"model.encoder.layers.{k}.<b>feed_forward" for k in range(30)]
+    labelled = written({n: {"kernel/i_xt": [k / 4], "decoder/i_ty": [k / 30]} for k, n in enumerate(names)}, [0])
+    bare = written({"x": {"kernel/i_xt": [1]}, "y": {"kernel/i_xt": [2]}}, [0], label_entropy=None)
+    page = show({"labelled": labelled, "bare": bare})
+    assert drawn(page, "depths", "depth")[0][1] == [0, 1]
+    switch(page, "bare", False)
+    assert drawn(page, "depths", "depth", "y")[0] == [[k / 4 for k in range(30)]]
+    assert page.locator("#depths .xtick text").last.text_content() == "…layers.29.<b>feed_forward"
+    assert page.locator("#planes .annotation-text").last.text_content() == "#30"
+    assert page.locator("#depths").bounding_box()["y"] < page.locator("#planes").bounding_box()["y"]
+    assert "epoch" not in page.inner_text("main").lower()
+    switch(page, "labelled", False)
+    assert page.is_visible("#nothing")
+    switch(page, "bare", True)
+    assert (page.is_visible("#planes"), drawn(page, "depths", "depth", "y")) == (False, [[[1, 2]]])
+
+
+def test_a_finding_is_counted_over_the_seeds():
+    def found(kind, layer):
+        return Finding(kind, "val", layer, 1, f"About {layer}.")
+
+    by_run = {
+        "a": [found("best_layer", "x")],
+        "b": [found("collapse", "x"), found("best_layer", "y")],
+        "c": [found("collapse", "y"), found("best_layer", "y")],
+    }
+    assert [(one["heading"], one["isAlarm"], one["texts"]) for one in gather_findings(by_run)] == [
+        ("Collapse in 2 of 3 runs.", True, ["b: About x.", "c: About y."]),
+        ("In 2 of 3 runs.", False, ["b: About y.", "c: About y."]),
+        ("In 1 of 3 runs.", False, ["a: About x."]),
+    ]
 
 
 def test_sizes_are_compared_across_split_names(written, tmp_path):
@@ -113,7 +261,7 @@ def test_sizes_are_compared_across_split_names(written, tmp_path):
     second.describe("train", 64, 1.0)
     second.record(0, 0, {"train": {"a": LayerReading({("kernel", "i_xt"): Value(1)}, 3)}})
     page = Path(report([first, second], tmp_path / "page.html")).read_text("utf-8")
-    assert "cannot be compared (run 1 (val): n = 256; run 2 (train): n = 64)" in page
+    assert "cannot be compared (run 1, val: n = 256; run 2, train: n = 64)" in page
 
 
 def test_only_an_earlier_report_is_replaced(written, tmp_path):
@@ -125,37 +273,3 @@ def test_only_an_earlier_report_is_replaced(written, tmp_path):
     with pytest.raises(FileExistsError, match="not a report"):
         report(history, tmp_path / "history.csv")
     assert len(History.load(tmp_path)) == 3
-
-
-def by_depth(page, chart):
-    return page.evaluate(f"{chart}.data.find(t => t.name == 'depth').y")
-
-
-def test_the_charts_against_depth_follow_the_slider_and_count_steps(show, written):
-    layers = {"b": {"kernel/i_xt": [1, (8,), 3]}, "a": {"kernel/i_xt": [4, 5, 6]}}
-    history = written({name: series | {"decoder/i_ty": [0, 1, 1]} for name, series in layers.items()}, [0, 10, 20])
-    history.clock = "step"
-    page = show(history)
-    assert by_depth(page, "depthAcross") == [3, 6]
-    page.focus("#epoch")
-    page.keyboard.press("ArrowLeft")
-    assert (by_depth(page, "depthAcross"), page.inner_text("#depth h2")) == ([8, 5], "By depth, at step 10")
-    assert page.locator("#depthAcross .xtick text").all_text_contents() == ["b", "a"]
-    page.locator("#depthAcross").scroll_into_view_if_needed()
-    page.locator("#depthAcross .point").first.hover(force=True)
-    assert page.text_content("#depthAcross .hovertext") == "b, step 10I(X;T) = 8.000 bits (saturated)"
-    assert "epoch" not in page.inner_text("main").lower()
-
-
-@pytest.mark.parametrize("labelled", [True, False])
-def test_one_measurement_is_shown_against_depth_first(show, written, labelled):
-    more = {"decoder/i_ty": [0.5]} if labelled else {}
-    names = [f"model.encoder.layers.{k}.<b>feed_forward" for k in range(30)]
-    page = show(written({n: {"kernel/i_xt": [k / 4], "layer/scale": [k], **more} for k, n in enumerate(names)}, [0]))
-    assert by_depth(page, "depthAcross") == [k / 4 for k in range(30)]
-    assert page.locator("#depthAcross .xtick text").last.text_content() == "…layers.29.<b>feed_forward"
-    assert (page.is_visible("#plane"), page.is_visible("#depthUp")) == (labelled, labelled)
-    assert page.locator("#depth").bounding_box()["y"] < page.locator(".stage").bounding_box()["y"]
-    assert "epoch" not in page.inner_text("main").lower()
-    page.select_option("#extra", "Layer scale")
-    assert by_depth(page, "depthThird") == list(range(30))

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterable
 from importlib.resources import files as resources
 from string import Template
 
@@ -10,35 +9,37 @@ from plotly.offline import get_plotlyjs
 
 from lightning_mi import files
 from lightning_mi.figures.page.content import page_content
-from lightning_mi.figures.runs import Run, load_runs
+from lightning_mi.figures.runs import Runs
+from lightning_mi.history.selecting import Names
 
+_PARTS = ("page.html", "page.css", "state.js", "charts.js", "saving.js", "cards.js", "controls.js")
 _SIGNATURE = b'<meta name="generator" content="lightning-mi">'
 
 
-def report(runs: Run | Iterable[Run], path: files.Folder | None = None) -> str:
+def report(runs: Runs, path: files.Folder | None = None, *, target: Names = None) -> str:
     """Write one self-contained page about one run or several, and return its path.
 
     Args:
-        runs: Histories, log folders or folders of runs. Those that can be averaged also give a mean.
+        runs: Histories, log folders or folders of runs; or a mapping from the names of experiments to any of those.
+            The seeds of one experiment also give a mean.
         path: The page. By default `report.html` in the one folder that was given, or else in the working
             folder. An earlier report is replaced, and any other file is refused.
+        target: Names or globs of the targets that it opens with; the main one by default. It holds them all.
     """
-    target = _default_path(runs) if path is None else os.fspath(path)
-    folder, name = os.path.dirname(target) or ".", os.path.basename(target)
-    _check_target(target)
+    where = _default_path(runs) if path is None else os.fspath(path)
+    _check_target(where)
     # No "<" is left in the data, so no name can end its script element.
-    data = json.dumps(page_content(load_runs(runs, every_callback=True)), separators=(",", ":"), allow_nan=False)
-    template, look, script = (
-        resources(__package__).joinpath(part).read_text("utf-8") for part in ("page.html", "page.css", "page.js")
-    )
+    data = json.dumps(page_content(runs, target), separators=(",", ":"), allow_nan=False)
+    template, look, *scripts = (resources(__package__).joinpath(part).read_text("utf-8") for part in _PARTS)
+    script = "\n".join(['"use strict";', *scripts])
     page = Template(template).substitute(
         style=look, script=script, plotly=get_plotlyjs(), data=data.replace("<", "\\u003c")
     )
-    files.write(folder, name, page.encode())
-    return target
+    files.write(os.path.dirname(where) or ".", os.path.basename(where), page.encode())
+    return where
 
 
-def _default_path(runs: Run | Iterable[Run]) -> str:
+def _default_path(runs: Runs) -> str:
     if isinstance(runs, str | os.PathLike):
         system, inner = files.locate(runs)
         if system.isdir(inner):

@@ -1,0 +1,399 @@
+// Each chart as a value: plotly's traces and layout, the points that the pointer can find, and the key. It is built
+// for a theme and a width, so the same function gives the chart on the page and the one that is saved.
+
+const DASHES = ["", "6,3", "2,2", "9,3,2,3", "12,4", "8,2,2,2,2,2"];
+const SYMBOLS = ["circle", "triangle-up", "square", "diamond", "triangle-down", "star"];
+const SIGNS = "●▲■◆▼★";
+
+// plotly reads a subset of HTML in every label, and in some %{templates} and $mathematics$.
+const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+const dashOf = (dashes) => (dashes ? dashes.replace(/\d+/g, "$&px") : "solid");
+const cycle = (list, place) => list[place % list.length];
+const joined = (...parts) => parts.filter(Boolean).join(", ");
+const isKnown = (value) => value !== null && value !== undefined;
+const placeOf = (track) => shownTracks().indexOf(track);
+
+function reading(series, curve, k) {
+  const number = (x) => (series.inBits ? x.toFixed(3) : x.toPrecision(4));
+  const reach = isKnown(curve.reach?.[k]) ? ` ± ${number(curve.reach[k])}` : "";
+  const ending = (series.unit ? ` ${series.unit}` : "") + (curve.saturated[k] ? " (saturated)" : "");
+  return `${series.symbol} = ${number(curve.values[k])}${reach}${ending}`;
+}
+
+function tipOf(name, track, among, k, readings, times = mainOf(track)) {
+  const when = isOnce() ? "" : `${mainOf(track).clock} ${times.texts[k]}`;
+  return [joined(name, nameOf(track, among), when), ...readings];
+}
+
+function layerReading(track, series, layer, k) {
+  const eps = radiusOf(track, series)?.eps[layer];
+  return reading(series, curvesOf(track, series)[layer], k) + (eps ? `, at radius ${eps.toPrecision(3)}` : "");
+}
+
+function titleOf(series, tracks) {
+  const targets = distinct(tracks.map((track) => track.target));
+  const factor = tracks.some((track) => series !== LOSS && radiusOf(track, series)) && data.factors[state.radius];
+  return joined(
+    series.label,
+    factor && factor !== 1 && `${factor} × the default radius`,
+    series.needsTarget && data.targets.length > 1 && targets.length === 1 && `Y = ${data.targets[targets[0]].name}`,
+  );
+}
+
+function ceilingsOf(series, tracks) {
+  const several = distinct(tracks.map((track) => track.target)).length > 1;
+  return tracks.flatMap((track) => {
+    const [name, value] = (series !== LOSS && ownerOf(track, series).ceilings[series.key]) || [];
+    return name ? [{ name: series.needsTarget && several ? `H(${data.targets[track.target].name})` : name, value }] : [];
+  });
+}
+
+// An axis for all epochs, so that it holds still while the slider moves.
+function valueAxis(series, tracks, room) {
+  let [low, high] = [Infinity, -Infinity];
+  const take = (value) => ([low, high] = [Math.min(low, value), Math.max(high, value)]);
+  const curves = tracks.flatMap((track) =>
+    series === LOSS ? mainOf(track).loss : layersOf(track, series).map((layer) => curvesOf(track, series)[layer]),
+  );
+  // A saturated start at one cluster would squeeze the rest of a cluster count.
+  const skipsSaturated = series.fitsItsValues && curves.some(({ values, saturated }) => values.some((value, k) => isKnown(value) && !saturated[k]));
+  for (const { values, reach, saturated } of curves) {
+    values.forEach((value, k) => {
+      if (isKnown(value) && !(skipsSaturated && saturated[k])) [-1, 1].forEach((sign) => take(value + sign * (reach?.[k] ?? 0)));
+    });
+  }
+  if (!series.inBits && low > 0 && high > 30 * low && high < Infinity) {
+    return { type: "log", range: [Math.log10(low) - 0.1, Math.log10(high) + 0.1], dtick: high > 1e3 * low ? 1 : "D2", tickformat: "~g" };
+  }
+  const fits = (state.fitted || series.fitsItsValues) && low <= high;
+  if (!fits) [0, ...ceilingsOf(series, tracks).map(({ value }) => value)].forEach(take);
+  const span = (fits && series.inBits ? Math.max(high - low, 0.2) : high - low) || 1;
+  return { type: "linear", range: [low - 0.04 * span, low + (1 + room) * span] };
+}
+
+function axis(theme, title, rest) {
+  const frame = { showline: true, linecolor: theme.grey, ticks: "outside", tickcolor: theme.grey, zeroline: false };
+  const heading = { text: plain(title), standoff: 6, font: { size: 12 } };
+  return { title: heading, type: "linear", automargin: true, gridcolor: theme.grid, ...frame, ...rest };
+}
+
+function rule(value, text, line, { upright = false, textposition = "start" } = {}) {
+  const ends = upright ? { x0: value, x1: value, yref: "paper", y0: 0, y1: 1 } : { y0: value, y1: value, xref: "paper", x0: 0, x1: 1 };
+  const label = { text: plain(text), textposition, ...(upright ? { xanchor: "left" } : { yanchor: textposition === "start" ? "bottom" : "top" }) };
+  return { type: "line", layer: "below", line: { width: 1, ...line }, label: { ...label, font: { size: 11, color: line.color } }, ...ends };
+}
+
+// Ceilings that lie close together share one text.
+function ceilingRules(theme, series, tracks, [low, high], upright = false) {
+  const every = ceilingsOf(series, tracks).sort((one, other) => other.value - one.value);
+  const inside = every.filter(({ value }) => value >= low && value <= high);
+  const topOf = ({ value }) => inside.find((other) => other.value - value < 0.08 * (high - low));
+  return inside.map((one) => {
+    const near = inside.filter((other) => topOf(other) === one);
+    const texts = distinct(near.map(({ name }) => name)).map((name) => {
+      const values = distinct(near.filter((other) => other.name === name).map(({ value }) => value.toFixed(2)));
+      return values.length === 1 ? `${name} = ${values[0]}` : name;
+    });
+    const where = { upright, textposition: upright ? "middle" : "start" };
+    return rule(one.value, ` ${texts.join(", ")}`, { color: theme.grey, dash: "dash" }, where);
+  });
+}
+
+// What the model's loss proves at the slider, while it proves anything. The lowest line bears the name.
+function floorRules(series, tracks, lineOf) {
+  const proved = tracks
+    .map((track) => ({ track, value: series.hasFloor && track.floor?.values[nowOf(track)] }))
+    .filter(({ value }) => value > 0)
+    .sort((one, other) => one.value - other.value);
+  const text = `${data.floorName}${proved.length === 1 ? `: ${proved[0].value.toFixed(2)}` : ""}`;
+  return proved.map(({ track, value }, k) => ({
+    ...rule(value, k ? "" : text, lineOf(track), { textposition: "middle" }),
+    name: "floor",
+  }));
+}
+
+function layerKeys(theme, layers) {
+  return distinct(layers).map((layer) => {
+    const { name, tick, tag } = data.layers[layer];
+    return { text: tag === tick ? tick : `${tag}: ${tick}`, name, colour: theme.layers[layer], isLayer: true };
+  });
+}
+
+function markKeys(theme, tracks, series) {
+  const curves = (track) => series.flatMap((one) => layersOf(track, one).map((layer) => curvesOf(track, one)[layer]));
+  const bands = tracks.filter((track) => curves(track).some((curve) => curve.reach)).map((track) => mainOf(track).band);
+  const saturated = tracks.some((track) => curves(track).some((curve) => curve.saturated.includes(1)));
+  return [
+    ...distinct(bands).map((text) => ({ text, colour: `${theme.grey}50`, width: 8 })),
+    ...(saturated ? [{ text: "saturated", colour: theme.grey, sign: "○", symbol: "circle-open", width: 0 }] : []),
+  ];
+}
+
+function planeChart(theme, width, tracks) {
+  const [across, up] = ["x", "y"].map((side) => data.series[data.views[state.view][side]]);
+  // All planes share their axes, since it is the gap between them that matters.
+  const axes = [valueAxis(across, tracksWith(across), 0.06), valueAxis(up, tracksWith(up), 0.12)];
+  const spans = axes.map(({ range: [low, high] }) => high - low);
+  const shade = (place) => theme.epochs[Math.round(place * (theme.epochs.length - 1))];
+  const [paths, heads, names, points] = [[], [], [], []];
+  const kindOf = (track) => (tracks.length > 1 ? placeOf(track) : 0);
+  for (const track of tracks) {
+    const [now, symbol, dash] = [nowOf(track), cycle(SYMBOLS, kindOf(track)), dashOf(cycle(DASHES, kindOf(track)))];
+    for (const layer of layersOf(track, across, up)) {
+      const [x, y, colour] = [curvesOf(track, across)[layer], curvesOf(track, up)[layer], theme.layers[layer]];
+      const [xs, ys] = [x.values.slice(0, now + 1), y.values.slice(0, now + 1)];
+      const known = [...xs.keys()].filter((k) => isKnown(xs[k]) && isKnown(ys[k]));
+      const hollow = (k) => Boolean(x.saturated[k] || y.saturated[k]);
+      paths.push({ x: xs, y: ys, mode: "lines", line: { color: colour, width: 1.2, dash }, name: "path" });
+      // Marks that would cover each other are thinned, which keeps the slider quick. The pointer finds every value.
+      const kept = [];
+      for (const k of known) {
+        const last = kept.at(-1);
+        const moved = Math.hypot((xs[k] - xs[last]) / spans[0], (ys[k] - ys[last]) / spans[1]);
+        if (!(moved < 0.012) || hollow(k) !== hollow(last)) kept.push(k);
+        const tip = () => tipOf(data.layers[layer].name, track, tracks, k, [across, up].map((one) => layerReading(track, one, layer, k)));
+        points.push({ x: xs[k], y: ys[k], line: x, of: track, colour, size: k === now ? 7 : 0, tip });
+      }
+      const edges = kept.map((k) => shade(mainOf(track).places[k]));
+      const faces = kept.map((k, place) => (hollow(k) ? theme.paper : edges[place]));
+      const marker = { size: 6, symbol, color: faces, line: { color: edges, width: 1 } };
+      paths.push({ x: kept.map((k) => xs[k]), y: kept.map((k) => ys[k]), mode: "markers", marker });
+      if (known.at(-1) !== now) continue;
+      const bars = (curve) => ({ visible: Boolean(curve.reach), array: [curve.reach?.[now]], color: theme.grey, thickness: 1 });
+      const [face, edge] = hollow(now) ? [theme.paper, colour] : [colour, theme.paper];
+      const head = { size: 13, symbol, color: face, line: { width: 2, color: edge } };
+      heads.push({ x: [xs[now]], y: [ys[now]], mode: "markers", marker: head, error_x: bars(x), error_y: bars(y) });
+      if (!names.some((name) => name.layer === layer)) names.push({ layer, x: xs[now], y: ys[now], colour });
+    }
+  }
+  const hasBar = !isOnce() && width > 420;
+  const colorbar = { title: { text: capital(clock()) }, thickness: 10, outlinewidth: 0, xpad: 4, ...data.ticks };
+  const colorscale = theme.epochs.map((colour, k) => [k / (theme.epochs.length - 1), colour]);
+  const scale = { x: [null], y: [null], mode: "markers", marker: { color: [0], coloraxis: "coloraxis" } };
+  const height = width > 420 ? 400 : 340;
+  const floorLine = (track) => ({ color: theme.floor, dash: dashOf(cycle(DASHES, kindOf(track))) });
+  const whens = distinct(tracks.map(whenOf));
+  return {
+    title: joined(tracks.length > 1 ? "All together" : fullNameOf(tracks[0], true), whens.length === 1 && whens[0]),
+    meaning: tracks.length > 1 ? "" : factsOf(tracks[0]),
+    subject: "Information plane",
+    tracks,
+    series: [across, up],
+    points,
+    traces: [...paths, ...heads, scale],
+    layout: {
+      height,
+      xaxis: axis(theme, titleOf(across, tracks), axes[0]),
+      yaxis: axis(theme, titleOf(up, tracks), axes[1]),
+      coloraxis: { colorscale, cmin: 0, cmax: 1, colorbar, showscale: hasBar },
+      shapes: [
+        ...ceilingRules(theme, across, tracks, axes[0].range, true),
+        ...ceilingRules(theme, up, tracks, axes[1].range),
+        ...floorRules(up, tracks, floorLine),
+      ],
+      annotations: spreadOut(theme, names, axes, width - (hasBar ? 130 : 70), height - 55),
+    },
+    keys: [
+      ...layerKeys(theme, tracks.flatMap((track) => layersOf(track, across, up))),
+      ...tracks.map((track) => ({
+        ...trackKey(theme, track, tracks, true, whens.length > 1),
+        dashes: cycle(DASHES, kindOf(track)),
+        symbol: cycle(SYMBOLS, kindOf(track)),
+        sign: cycle(SIGNS, kindOf(track)),
+      })),
+      ...markKeys(theme, tracks, [across, up]),
+    ],
+  };
+}
+
+function factsOf(track) {
+  const { n, epochs } = mainOf(track);
+  const entropy = isKnown(track.entropy) && `H(Y) = ${track.entropy.toFixed(3)} bits`;
+  return joined(`n = ${n.toLocaleString("en")}`, entropy, epochs.length > 1 && `${epochs.length} measurements`);
+}
+
+// On the page a track is named by how it differs from the others, and in a saved chart in full.
+function trackKey(theme, track, among, withTarget, withTime) {
+  const when = withTime && whenOf(track);
+  return {
+    text: among.length > 1 && joined(nameOf(track, among, withTarget), when),
+    saved: joined(fullNameOf(track, withTarget), `n = ${mainOf(track).n.toLocaleString("en")}`, when),
+    colour: theme.grey,
+  };
+}
+
+// Each name takes the nearest spot that covers neither an earlier name nor a layer's mark, or is left to the key.
+function spreadOut(theme, names, axes, width, height) {
+  const [across, up] = axes.map(({ range }) => range);
+  const pixels = ({ x, y }) => ({ x: ((x - across[0]) / (across[1] - across[0])) * width, y: ((up[1] - y) / (up[1] - up[0])) * height });
+  const taken = names.map((name) => ({ ...pixels(name), half: 4 }));
+  return names.flatMap((name) => {
+    const [{ x, y }, { tag }] = [pixels(name), data.layers[name.layer]];
+    const half = 3.6 * tag.length + 3;
+    const centre = Math.max(half, Math.min(x, width - half));
+    const free = (gap) =>
+      y + gap > 6 && y + gap < height - 6 &&
+      taken.every((other) => Math.abs(other.x - centre) > other.half + half || Math.abs(other.y - y - gap) > 16);
+    const gap = [-22, 22, -40, 40, -58, 58, 76, 94, 112, 130].find(free);
+    if (gap === undefined) return [];
+    taken.push({ x: centre, y: y + gap, half });
+    const arrow = { ax: centre - x, ay: gap, arrowhead: 0, arrowwidth: 1, arrowcolor: name.colour, standoff: 6 };
+    return [{ x: name.x, y: name.y, text: plain(tag), bgcolor: `${theme.paper}b0`, ...arrow }];
+  });
+}
+
+function curveTraces(theme, x, curve, colour, dash) {
+  const edge = (sign) => curve.values.map((value, k) => (isKnown(value) ? value + sign * curve.reach[k] : null));
+  const band = { x, mode: "lines", line: { width: 0 } };
+  const sound = curve.values.map((value, k) => (curve.saturated[k] ? null : value));
+  const alone = [...x.keys()].filter((k) => isKnown(sound[k]) && !isKnown(sound[k - 1]) && !isKnown(sound[k + 1]));
+  // Late measurements crowd on a log axis, where rings would merge into a solid line.
+  const rings = [...new Map([...x.keys()].filter((k) => curve.saturated[k]).map((k) => [Math.floor(36 * x[k]), k])).values()];
+  const dots = (some, face) => ({
+    x: some.map((k) => x[k]),
+    y: some.map((k) => curve.values[k]),
+    mode: "markers",
+    marker: { color: face, size: 5, line: { color: colour, width: 1 } },
+  });
+  const faint = { x, y: curve.values, mode: "lines", line: { color: colour, width: 1, dash }, opacity: 0.45 };
+  return [
+    ...(curve.reach ? [{ ...band, y: edge(-1) }, { ...band, y: edge(1), fill: "tonexty", fillcolor: `${colour}28` }] : []),
+    ...(rings.length ? [faint, dots(rings, theme.paper)] : []),
+    { x, y: sound, mode: "lines", line: { color: colour, width: 1.8, dash }, name: "curve" },
+    ...(alone.length ? [dots(alone, colour)] : []),
+  ];
+}
+
+function curvesChart(theme, width, series) {
+  const [tracks, traces, points, floors] = [tracksWith(series), [], [], []];
+  const dashesOf = (track) => (tracks.length > 1 ? cycle(DASHES, placeOf(track)) : "");
+  // The loss belongs to a run, whatever its splits.
+  const among = series === LOSS ? tracks.map((track) => ({ ...track, split: 0, target: 0 })) : tracks;
+  const add = (track, name, curve, colour, read, times = mainOf(track)) => {
+    traces.push(...curveTraces(theme, times.places, curve, colour, dashOf(dashesOf(track))));
+    curve.values.forEach((y, k) => {
+      const tip = () => tipOf(name, among[tracks.indexOf(track)], among, k, [read(k)], times);
+      if (isKnown(y)) points.push({ x: times.places[k], y, line: curve, of: track, colour, size: 0, tip });
+    });
+  };
+  for (const track of tracks) {
+    const { loss } = mainOf(track);
+    if (series === LOSS) add(track, "Training", loss, theme.ink, (k) => reading(LOSS, loss, k), loss);
+    for (const layer of series === LOSS ? [] : layersOf(track, series)) {
+      const read = (k) => layerReading(track, series, layer, k);
+      add(track, data.layers[layer].name, curvesOf(track, series)[layer], theme.layers[layer], read);
+    }
+    if (series.hasFloor && track.floor) {
+      const values = track.floor.values.map((value) => value && Math.max(value, 0));
+      add(track, capital(data.floorName), { ...track.floor, values, reach: null }, theme.floor, (k) => reading(series, track.floor, k).replace("=", "≥"));
+      floors.push({ text: data.floorName, colour: theme.floor });
+    }
+  }
+  const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));
+  const places = moments().map(({ place }) => place);
+  const keyOf = (track, k) => ({
+    ...trackKey(theme, among[k], among, series.needsTarget),
+    ...(series === LOSS && { saved: data.sources[track.source].name }),
+    dashes: dashesOf(track),
+  });
+  return {
+    title: titleOf(series, tracks),
+    meaning: series.meaning,
+    tracks,
+    series: [series],
+    points,
+    traces,
+    layout: {
+      height: 300,
+      xaxis: axis(theme, capital(clock()), { ...data.ticks, range: [places[0] - 0.02, places.at(-1) + 0.02] }),
+      yaxis,
+      shapes: ceilingRules(theme, series, tracks, yaxis.range),
+    },
+    keys:
+      series === LOSS
+        ? tracks.map(keyOf)
+        : [
+            ...layerKeys(theme, tracks.flatMap((track) => layersOf(track, series))),
+            ...tracks.map(keyOf),
+            ...floors.slice(0, 1),
+            ...markKeys(theme, tracks, [series]),
+          ],
+  };
+}
+
+function depthChart(theme, width, series) {
+  const [tracks, traces, points] = [tracksWith(series), [], []];
+  const orders = tracks.map((track) => layersOf(track, series));
+  const longest = orders.reduce((one, other) => (other.length > one.length ? other : one));
+  // Models with different layers meet on relative depth.
+  const isNamed = orders.every((order) => String(longest.filter((layer) => order.includes(layer))) === String(order));
+  const colourOf = (track) => (tracks.length > 1 ? cycle(theme.tracks, placeOf(track)) : theme.grey);
+  tracks.forEach((track, place) => {
+    const [layers, k, colour] = [orders[place], nowOf(track), colourOf(track)];
+    const curves = layers.map((layer) => curvesOf(track, series)[layer]);
+    const x = layers.map((layer, depth) => (isNamed ? longest.indexOf(layer) : depth / (layers.length - 1 || 1)));
+    const y = curves.map((curve) => curve.values[k] ?? null);
+    const edges = layers.map((layer) => (tracks.length > 1 ? colour : theme.layers[layer]));
+    const faces = curves.map((curve, depth) => (curve.saturated[k] ? theme.paper : edges[depth]));
+    const bars = { visible: curves.some((curve) => curve.reach), array: curves.map((curve) => curve.reach?.[k]) };
+    traces.push(
+      { x, y, mode: "lines", line: { color: colour, width: 1 }, opacity: 0.4 },
+      { x, y: y.map((value, depth) => (curves[depth].saturated[k] ? null : value)), mode: "lines", line: { color: colour, width: 2 } },
+      {
+        x,
+        y,
+        name: "depth",
+        mode: "markers",
+        marker: { size: 8, color: faces, line: { width: 1.5, color: edges } },
+        error_y: { ...bars, color: colour, thickness: 1 },
+      },
+    );
+    layers.forEach((layer, depth) => {
+      const tip = () => tipOf(data.layers[layer].name, track, tracks, k, [layerReading(track, series, layer, k)]);
+      if (isKnown(y[depth])) points.push({ x: x[depth], y: y[depth], line: curves[depth], of: track, colour: edges[depth], size: 0, tip });
+    });
+  });
+  // As many names as fit, the last among them.
+  const [room, count] = [Math.max(width - 80, 15), longest.length];
+  const tickvals = [...longest.keys()].filter((place) => (count - 1 - place) % Math.ceil((15 * count) / room) === 0);
+  const ticks = tickvals.map((place) => data.layers[longest[place]].tick);
+  const letters = isNamed ? Math.max(0, ...ticks.map((tick) => tick.length)) : 0;
+  const upright = 8 * letters * ticks.length > room;
+  const named = { tickvals, ticktext: ticks.map(plain), tickangle: upright ? -90 : 0, range: [-0.5, count - 0.5] };
+  const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));
+  const whens = distinct(tracks.map(whenOf));
+  const floorLine = (track) => ({ color: tracks.length > 1 ? colourOf(track) : theme.floor, dash: "dashdot" });
+  return {
+    title: joined(titleOf(series, tracks), whens.length === 1 && whens[0]),
+    meaning: isOnce() ? series.meaning : "",
+    tracks,
+    series: [series],
+    isAtSlider: true,
+    points,
+    traces,
+    layout: {
+      height: 270 + (upright ? 6 * letters : 0),
+      xaxis: axis(theme, isNamed ? "Layer" : "Relative depth", { ...(isNamed ? named : { range: [-0.04, 1.04] }), showgrid: false }),
+      yaxis,
+      shapes: [...ceilingRules(theme, series, tracks, yaxis.range), ...floorRules(series, tracks, floorLine)],
+    },
+    keys: [
+      ...tracks.map((track) => ({ ...trackKey(theme, track, tracks, series.needsTarget, whens.length > 1), colour: colourOf(track) })),
+      ...markKeys(theme, tracks, [series]),
+    ],
+  };
+}
+
+// By section, the charts that the state asks for, each as a function of a theme and a width.
+function wantedCharts() {
+  const { x, y } = data.views[state.view];
+  const having = (...keys) => distinct(keys).map((key) => (key === LOSS.key ? LOSS : data.series[key])).filter((one) => one && tracksWith(one).length);
+  const onPlane = y ? tracksWith(data.series[y]).filter((track) => curvesOf(track, data.series[x])) : [];
+  const planes = state.overlay && onPlane.length ? [onPlane] : onPlane.map((track) => [track]);
+  const each = (chart, subjects) => subjects.map((subject) => (theme, width) => chart(theme, width, subject));
+  return {
+    planes: each(planeChart, planes),
+    curves: each(curvesChart, isOnce() ? [] : having(x, y, data.conditional, data.clusters, extra()?.key)),
+    depths: each(depthChart, having(x, y, data.conditional, extra()?.key).filter((one) => one !== LOSS)),
+  };
+}
