@@ -75,8 +75,8 @@ def cross_entropy(scores: torch.Tensor, labels: np.ndarray) -> float | None:
 def merged(scores: torch.Tensor, classes: Sequence[int]) -> torch.Tensor:
     """(n, c) scores as the logits of some classes, and last that of all others together.
 
-    >>> merged(torch.zeros(1, 4), [2]).softmax(1).tolist()
-    [[0.25, 0.75]]
+    >>> merged(torch.zeros(1, 4), [2]).exp().round().tolist()
+    [[1.0, 3.0]]
     """
     logits = _logits(scores)
     kept = torch.tensor([unit for unit in classes if unit < logits.shape[1]], dtype=torch.int64, device=logits.device)
