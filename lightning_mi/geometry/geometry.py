@@ -8,6 +8,7 @@ import torch
 from lightning_mi.discrete.counting import row_codes
 from lightning_mi.geometry.arithmetic import NARROW, exact_squares
 from lightning_mi.geometry.boruvka import boruvka
+from lightning_mi.geometry.boxes import boruvka_in_boxes, boxes_pay
 from lightning_mi.geometry.dendrogram import Dendrogram
 from lightning_mi.geometry.diameters import diameters
 from lightning_mi.geometry.distances import Distances
@@ -67,7 +68,7 @@ class Geometry:
     def tree(self) -> Tree:
         """The exact minimum spanning tree of `points`."""
         if self.device is None and self.points.shape[1] <= NARROW:
-            return prim(self.points)
+            return (boruvka_in_boxes if boxes_pay(*self.points.shape) else prim)(self.points)
         return boruvka(self.distances, self._lists)
 
     @cached_property

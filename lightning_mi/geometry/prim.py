@@ -59,7 +59,8 @@ def _grow(
                 old, new, source = best[first + j], max(fresh_bits[j], floor), sources[first + j]
                 better = bits(new + doubt) < old
                 doubts = bits(doubts + (better != (bits(new - doubt) <= old)))
-                best[first + j], sources[first + j] = (new if better else old), (name if better else source)
+                # A minimum, because a choice would be compiled to a masked store, which is slow on AMD's processors.
+                best[first + j], sources[first + j] = min(old, new), (name if better else source)
                 least = min(least, min(old, new))
             leasts[start // _TILE], limit = least, min(limit, bits(least + 2 * doubt))
             for j in range(start, start + size if doubts else 0):
@@ -67,7 +68,7 @@ def _grow(
                 if sources[j] != name and new - doubt <= best[j]:
                     old_square = _known(points, names[j], sources[j], known_sources, known_squares)
                     if exact_square(points, np.int64(names[j]), np.int64(name)) < old_square:
-                        best[j], sources[j] = new, name
+                        sources[j] = name
 
         winner, shortest = 0, np.inf
         for start in range(0, newest, _TILE):

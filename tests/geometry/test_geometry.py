@@ -5,10 +5,12 @@ import os
 import numpy as np
 import pytest
 import torch
+from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import DBSCAN
 
 from lightning_mi.geometry import Geometry, diameters, distances, neighbours, products, strict_arithmetic
+from lightning_mi.geometry.boxes import boruvka_in_boxes, boxes_pay
 from lightning_mi.geometry.scatter import Scatter
 from tests.support.clouds import CLOUDS
 
@@ -133,3 +135,22 @@ def test_the_plain_products_are_recovered_from_the_standardised_ones():
     geometry, exact = Geometry(t), t.T.astype(np.float64) @ t / 4
     found = Scatter(geometry.distances, geometry.weights).plain_gram(0.5)
     np.testing.assert_allclose(np.tril(found), np.tril(exact), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CLOUDS)
+@pytest.mark.parametrize("shape", [(2, 1), (17, 2), (700, 1), (700, 3), (513, 6)])
+def test_the_tree_in_boxes_is_scipys_to_the_last_bit(name, shape):
+    points = Geometry(CLOUDS[name](np.random.default_rng(0), 3 * shape[0], shape[1])[: shape[0]]).points
+    if len(points) == 1:
+        points = np.vstack([points, points + 1 + abs(points)])
+    tree, exact = boruvka_in_boxes(points), pdist(points.astype(np.float64))
+    assert tree.lengths.tolist() == linkage(exact, "single")[:, 2].tolist()
+    assert tree.lengths.tolist() == squareform(exact)[tuple(tree.ends.T)].tolist()
+    assert not tree.cut(np.inf).any()
+
+
+def test_many_points_in_few_units_are_clustered_as_scikit_learn_does():
+    t = CLOUDS["blobs"](np.random.default_rng(0), 7000, 3)
+    assert boxes_pay(*t.shape)
+    geometry, expected = Geometry(t), DBSCAN(0.02, min_samples=1).fit_predict(t.astype(np.float64))
+    assert same_partition(geometry.cut(0.02)[0][geometry.inverse], expected)
