@@ -9,6 +9,11 @@ torch.set_num_threads(1)
 # On a GPU, two runs are equal to the bit only with these, and equal the CPU's closely only without TF32.
 torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
 
+# W&B and MLflow write to local files. They report nothing, and do not ask the machine or its cloud about itself.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
+os.environ |= {f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+
 if os.environ.get("TEST_ACCELERATOR", "").startswith("standin"):
     # It changes torch for the whole process, and must do so before any tensor is made.
     from tests.support import standin  # noqa: F401

@@ -23,15 +23,15 @@ def short_names(names: Sequence[str]) -> list[str]:
     return [f"…{name.removeprefix(start)}" if shared and name.startswith(start) else name for name in names]
 
 
-def tick_names(names: Sequence[str]) -> list[str]:
-    """Short names for an axis. Those that are still too long are cut where they stay distinct.
+def tick_names(names: Sequence[str], most: int = _TOO_LONG) -> list[str]:
+    """Short names for an axis. Those that are still over `most` letters are cut where they stay distinct.
 
     >>> tick_names(["fc", "a_very_long_name_for_a_block.with_a_tail"])
     ['fc', 'a_very_long_na…ock.with_a_tail']
     """
     short = short_names(names)
-    for head in _TOO_LONG // 2 - 1, 0, _TOO_LONG - 2:
-        cut = [n if len(n) <= _TOO_LONG else f"{n[:head]}…{n[head + 1 - _TOO_LONG :]}" for n in short]
+    for head in most // 2 - 1, 0, most - 2:
+        cut = [n if len(n) <= most else f"{n[:head]}…{n[head + 1 - most :]}" for n in short]
         if len(set(cut)) == len(cut):
             return cut
     return short

@@ -11,17 +11,18 @@ from typing import Any
 
 from torch.utils.data import Dataset
 from transformers import Trainer
-from transformers.integrations import TensorBoardCallback
+from transformers.integrations import MLflowCallback, TensorBoardCallback, WandbCallback
 
 from lightning_mi.activations.batches import Batch, copy_batch
 from lightning_mi.activations.runner import Runner
 from lightning_mi.activations.sandbox import untouched
 from lightning_mi.history.locating import FOLDER_NAME
 from lightning_mi.tracker.experiment import Setup, data_settings, optimiser_settings
-from lightning_mi.tracker.host import Host, Logger
+from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.probes.indexed import is_indexed
 from lightning_mi.tracker.probes.sources import Source, is_table
 from lightning_mi.tracker.ranks import Ranks
+from lightning_mi.tracker.reporting.loggers import Logger, MLflow, ScalarsOnly, TensorBoard, WandB
 from lightning_mi.tracker.schedule import Schedule
 
 
@@ -81,15 +82,17 @@ class TrainerHost(Host):
         with untouched(self._trainer, seed=0):
             return self._trainer.get_test_dataloader(data)
 
-    def loggers(self) -> list[Logger]:
+    def loggers(self, prefix: str) -> list[Logger]:
         """`Trainer.log` would print every value, and take the place of the loss's own entry at that step."""
-        found = [Logger("the Trainer's log_history", self._add_to_history, log_past=self._insert_in_history)]
+        found: list[Logger] = [ScalarsOnly("the Trainer's log_history", self._add_to_history, self._insert_in_history)]
         for one in self._trainer.callback_handler.callbacks:
             if isinstance(one, TensorBoardCallback):
-                found += [Logger.of_board(one.tb_writer)] if one.tb_writer else []
+                found += [TensorBoard(one.tb_writer)] if one.tb_writer else []
+            elif isinstance(one, WandbCallback | MLflowCallback):
+                found.append(self._run_of(one, prefix))
             elif type(one).__module__.startswith("transformers.integrations"):
                 report = partial(self._report_to, one)
-                found.append(Logger(type(one).__name__, report, log_past=report))
+                found.append(ScalarsOnly(type(one).__name__, report, report))
         return found
 
     def planned_measurements(self, schedule: Schedule) -> int | None:
@@ -101,6 +104,19 @@ class TrainerHost(Host):
         data = data_settings(trainer.train_dataset, trainer.data_collator)
         training = [*optimiser_settings([trainer.optimizer]), *data, trainer.state.max_steps, trainer.args.world_size]
         return Setup([trainer.args.to_dict() | {"resume_from_checkpoint": None}], training)
+
+    def _run_of(self, integration: Any, prefix: str) -> Logger:
+        # One that is listed after our callback has not started its run yet.
+        if not integration._initialized:
+            integration.setup(self._trainer.args, self._trainer.state, self._trainer.model)
+        if isinstance(integration, WandbCallback):
+            import wandb
+
+            return WandB(wandb.run, prefix)
+        import mlflow
+
+        # Without a run of its own, as in a second `train`, the integration's first log would start one too.
+        return MLflow(mlflow.MlflowClient(), (mlflow.active_run() or mlflow.start_run()).info.run_id)
 
     def _add_to_history(self, scalars: Mapping[str, float], step: int) -> None:
         state = self._trainer.state

@@ -1,7 +1,7 @@
 """What measuring needs from the loop that trains the model."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -9,35 +9,8 @@ from lightning_mi.activations.runner import Runner
 from lightning_mi.tracker.experiment import Setup, callers_optimisers, optimiser_settings
 from lightning_mi.tracker.probes.sources import Source
 from lightning_mi.tracker.ranks import Ranks
+from lightning_mi.tracker.reporting.loggers import Logger
 from lightning_mi.tracker.schedule import Schedule
-
-
-class Logger(NamedTuple):
-    """A place that takes scalars.
-
-    Attributes:
-        name: What messages call it.
-        log: `log(scalars, step)` writes them.
-        board: Its TensorBoard writer, if it has one.
-        log_past: `log_past(scalars, step, epoch)` writes those of an earlier measurement, if `log` would file them
-            under the present epoch or step.
-    """
-
-    name: str
-    log: Callable[[Mapping[str, float], int], Any]
-    board: Any = None
-    log_past: Callable[[Mapping[str, float], int, float], Any] | None = None
-
-    @classmethod
-    def of_board(cls, writer: Any) -> "Logger":
-        """The logger that writes to a `SummaryWriter`."""
-
-        def log(scalars: Mapping[str, float], step: int) -> None:
-            for key, value in scalars.items():
-                writer.add_scalar(key, value, step)
-            writer.flush()
-
-        return cls("TensorBoard", log, writer)
 
 
 class Host:
@@ -67,8 +40,8 @@ class Host:
         """The loaders that the loop itself reads, the default one first."""
         return []
 
-    def loggers(self) -> list[Logger]:
-        """Where scalars go. Only the first process asks."""
+    def loggers(self, prefix: str) -> list[Logger]:
+        """Where the values with a prefix go. Only the first process asks."""
         return []
 
     def show_to_monitors(self, scalars: Mapping[str, float]) -> None:

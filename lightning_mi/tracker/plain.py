@@ -1,4 +1,4 @@
-"""A plain loop as a host: a module that may be wrapped for parallel training, and a folder for TensorBoard."""
+"""A plain loop as a host: a module that may be wrapped for parallel training, a folder and loggers."""
 
 import os
 from collections.abc import Callable
@@ -10,15 +10,16 @@ from lightning_mi.activations.batches import Batch
 from lightning_mi.activations.runner import Runner
 from lightning_mi.files import Folder
 from lightning_mi.history.locating import FOLDER_NAME
-from lightning_mi.tracker.host import Host, Logger
+from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.probes.sources import Source
 from lightning_mi.tracker.reporting.folder import folder_suffix
+from lightning_mi.tracker.reporting.loggers import Logger, MLflow, TensorBoard, WandB
 
 
 class PlainHost(Host):
     """Each process measures by itself and only rank 0 writes, so it does not matter which ranks ask."""
 
-    def __init__(self, model: nn.Module, log_dir: Folder | None, prefix: str) -> None:
+    def __init__(self, model: nn.Module, log_dir: Folder | None, prefix: str, loggers: Any = ()) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         # Fabric's wrapper holds the precision that its forward pass would apply.
@@ -30,25 +31,46 @@ class PlainHost(Host):
         folder = self._log_dir and f"{self._log_dir}/{FOLDER_NAME}{folder_suffix(prefix, ['mi'])}"
         is_parallel = distributed.is_available() and distributed.is_initialized()
         super().__init__(model, folder, is_first=not is_parallel or distributed.get_rank() == 0)
-        self._logger: list[Logger] = []
+        self._writer: Any = None
+        # A process that does not write has no run, and gives None.
+        listed = loggers if isinstance(loggers, list | tuple) else [loggers]
+        self._given = [_logger_of(one, prefix) for one in listed if one is not None]
 
     def runners(self, source: Source, forward: Callable[[Any, Any], Any] | None) -> list[Runner]:
         return [
             _WithPrecision(self.model, forward, self._precision) if self._precision else Runner(self.model, forward)
         ]
 
-    def loggers(self) -> list[Logger]:
-        if self._log_dir is not None and not self._logger:
-            # Imported here, since it takes a while and a run without a folder has no use for it.
-            from torch.utils.tensorboard import SummaryWriter
+    def loggers(self, prefix: str) -> list[Logger]:
+        if self._log_dir is None:
+            return self._given
+        # Imported here, since it takes a while and a run without a folder has no use for it.
+        from torch.utils.tensorboard import SummaryWriter
 
-            self._logger = [Logger.of_board(SummaryWriter(self._log_dir, filename_suffix=".lightning_mi"))]
-        return self._logger
+        self._writer = self._writer or SummaryWriter(self._log_dir, filename_suffix=".lightning_mi")
+        return [TensorBoard(self._writer), *self._given]
 
     def close(self) -> None:
-        """End TensorBoard's writer."""
-        while self._logger:
-            self._logger.pop().board.close()
+        """End our own writer. The user's loggers stay open."""
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+
+def _logger_of(given: Any, prefix: str) -> Logger:
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(given).__mro__}
+    if ("wandb", "Run") in kinds:
+        return WandB(given, prefix)
+    if ("mlflow", "Run") in kinds:
+        from mlflow import MlflowClient
+
+        return MLflow(MlflowClient(), given.info.run_id)
+    if ("torch", "SummaryWriter") in kinds:
+        return TensorBoard(given)
+    raise TypeError(
+        f"loggers takes what wandb.init() or mlflow.start_run() returns, or torch's SummaryWriter, not a "
+        f"{type(given).__name__}. For a TensorBoard folder, pass log_dir=."
+    )
 
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

@@ -35,6 +35,8 @@ class Tracker:
         model: Any `nn.Module`, also one that Fabric or `DistributedDataParallel` has wrapped.
         data: A Dataset, a DataLoader, (inputs, labels), or {split name: any of these}.
         log_dir: Gets the History's folder and TensorBoard's events. None writes nothing.
+        loggers: Further places for the values, pictures and text: a W&B run, an MLflow run, a `SummaryWriter`, or a
+            list of them.
         layers: This and the other arguments are those of `InformationPlaneCallback`. For `gradients=True`,
             `forward` must return the loss.
 
@@ -53,6 +55,7 @@ class Tracker:
         data: Any,
         *,
         log_dir: Folder | None = None,
+        loggers: Any = (),
         layers: str | Sequence[str] | Callable[[str, nn.Module], bool] | None = None,
         estimators: Sequence[Estimator] | Estimator | None = None,
         num_samples: int = 2048,
@@ -75,7 +78,7 @@ class Tracker:
                 if data is None
                 else "snapshots=True needs a folder. Pass log_dir=."
             )
-        self._host = PlainHost(model, log_dir, prefix)
+        self._host = PlainHost(model, log_dir, prefix, loggers)
         check_model(self._host.model, self._settings)
         self._state = RunState(History(self._settings.as_json()))
         self._measurer: Measurer | None = None
@@ -100,7 +103,7 @@ class Tracker:
         self._measurer.strict = False
 
     def close(self) -> None:
-        """Give TensorBoard the final plane and DBSCAN's plain keys, and close its file, as a `with` block's end does.
+        """Print the findings, and give the loggers the last pictures and DBSCAN's plain keys, as a `with` block does.
 
         The History and its files are complete without this.
         """

@@ -146,7 +146,7 @@ def test_values_reach_the_log_history_tensorboard_and_other_integrations(tmp_pat
     assert "train_runtime" in trainer.state.log_history[-1]
     board = events(next((tmp_path / "runs").iterdir()))
     assert {event.step: event.value for event in board.Scalars(KEY)} == pytest.approx(expected)
-    assert board.Images("mi_information_plane")[-1].step == 20
+    assert board.Images("0_mi/1_plane")[-1].step == 20
     assert integration.steps == list(expected)
     logged = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
     means = [np.mean([logged[step] for step in logged if a < step <= b]) for a, b in itertools.pairwise(expected)]
@@ -240,9 +240,10 @@ Path({str(tmp_path)!r}, os.environ["RANK"]).write_text(json.dumps(frame.value.to
 def test_dbscans_plain_key_comes_at_the_end_under_each_measurements_own_step(tmp_path):
     callback = InformationPlaneCallback("classifier")
     entries = train(tmp_path, callback)[0].state.log_history
-    key, frame = "mi_dbscan_i_xt/classifier", callback.history.to_frame()
+    keys, frame = ("mi_dbscan_i_xt/classifier", "saturated/mi_dbscan_i_xt/classifier"), callback.history.to_frame()
     expected = frame.query("estimator == 'dbscan' and quantity == 'i_xt'")[["epoch", "step", "value"]].to_numpy()
-    assert [[one["epoch"], one["step"], one[key]] for one in entries if key in one] == pytest.approx(expected)
+    found = [[one["epoch"], one["step"], one[key]] for one in entries for key in keys if key in one]
+    assert found == pytest.approx(expected)
     assert "train_loss" in entries[-1]
 
 

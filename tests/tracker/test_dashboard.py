@@ -1,58 +1,210 @@
-"""What a real event file holds beside the scalars."""
+"""What a real event file holds beside the scalars, and what TensorBoard makes of it in a browser."""
 
+import html
 import io
 import itertools
 import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager, redirect_stdout
+from types import SimpleNamespace
 
-import matplotlib.image
+import numpy as np
+import pytest
 import torch
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from PIL import Image
 from torch import nn
 
-from lightning_mi import BinningEstimator, InformationPlaneCallback, profile
+from lightning_mi import BinningEstimator, History, SpectrumEstimator, diagnose, profile
+from lightning_mi.estimators.catalogue import BY_NAME
+from lightning_mi.figures.board import draw_cards
+from lightning_mi.tracker.messages import Messages
+from lightning_mi.tracker.reporting import dashboard
+from lightning_mi.tracker.reporting.loggers import Entry, TensorBoard
 from lightning_mi.tracker.schedule import Schedule
+from tests.support.models import Base
 from tests.support.runs import events, fit, loaders
+from tests.tracker.test_radii import LABELS, POINTS, scaled
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+PICTURES = ["0_mi/1_plane", "0_mi/2_i_xt", "0_mi/3_i_ty", "0_mi/4_dbscan"]
+NAME = "<b>*a*|[b](c) $\\d$"
 
 
-def charts(board):
-    """Each chart's title, and the tags that it shows."""
-    layout = Layout.FromString(board.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
-    tags = board.Tags()["scalars"]
-    return {
-        (category.title, chart.title): {tag for tag in tags if re.match(chart.multiline.tag[0], tag)}
-        for category in layout.category
-        for chart in category.chart
-    }
+class Odd(Base):
+    """Its layer's name is markup, and its own keys sort early and do not hold the word "loss"."""
+
+    def build(self):
+        self.net = nn.Sequential(nn.Linear(64, 32))
+        self.net.add_module(NAME, nn.ReLU())
+        self.net.add_module("out", nn.Linear(32, 10))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def log(self, name, value, **options):
+        super().log({"train_loss": "Cost/train", "val_loss": "1st"}.get(name, name), value, **options)
 
 
-def test_the_layout_overlays_the_layers_with_the_headlines_first(tmp_path):
-    board = events(fit(tmp_path, logger=True).trainer.log_dir)
-    shown, layers = charts(board), ("net.1", "net.4", "net.5")
-    assert list(shown.values())[:3] == [
-        {f"mi_kernel_i_xt/{layer}" for layer in layers},
-        {f"mi_decoder_i_ty/{layer}" for layer in layers},
-        {"train_loss", "val_loss"},
-    ]
-    together = {f"mi_dbscan_{quantity}/{layer}" for quantity in ("i_ty", "i_ty_chance") for layer in layers}
-    assert {tag.partition("@eps=")[0] for tag in shown["mi: dbscan", "dbscan i_ty"]} == together
-    ours = sorted(tag for tags in shown.values() for tag in tags if tag.startswith("mi_"))
-    assert ours == sorted(tag for tag in board.Tags()["scalars"] if tag.startswith("mi_"))
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with redirect_stdout(io.StringIO()) as printed:
+        options = {"data": {"val": "val", "train": "train"}}
+        run = fit(tmp_path_factory.mktemp("board"), Odd, options, logger=True, max_epochs=9)
+    folder = run.trainer.log_dir
+    return SimpleNamespace(history=run.callback.history, folder=folder, board=events(folder), said=printed.getvalue())
 
 
-def test_two_callbacks_share_one_layout(tmp_path):
-    other = InformationPlaneCallback(estimators=BinningEstimator(), prefix="raw")
-    shown = charts(events(fit(tmp_path, extra=lambda: [other], logger=True).trainer.log_dir))
-    assert {"mi: binning", "raw: binning"} <= {category for category, _ in shown}
+def pixels(png):
+    return np.asarray(Image.open(io.BytesIO(png)))
 
 
-def test_the_plane_is_drawn_during_training_and_at_its_end_but_seldom(tmp_path):
-    images = events(fit(tmp_path, logger=True, max_epochs=12).trainer.log_dir).Images("mi_information_plane")
-    assert images[0].step <= 9
-    assert images[-1].step == 119
-    assert len(images) < 6
-    first, last = (matplotlib.image.imread(io.BytesIO(image.encoded_image_string)) for image in (images[0], images[-1]))
-    assert first.std() > 0.05
-    assert (first != last).any()
+def pages(board):
+    return {event.step: event.tensor_proto.string_val[0].decode() for event in board.Tensors("0_mi/summary")}
+
+
+@contextmanager
+def tensorboard(folder):
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen([*command, "--reload_interval", "1"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(found[1] for line in server.stderr if (found := re.search(r" at (http://127\S+/) ", line)))
+        finally:
+            server.terminate()
+
+
+def first_screen(page, address, texts):
+    """Once the server has read that many pages of text: the tag, run and picture of the cards that are in view."""
+    page.goto(address + "data/runs")
+    read = "async n => Object.keys(await (await fetch('plugin/text/tags')).json()).length == n"
+    for _ in range(600):
+        if page.evaluate(read, texts):
+            break
+        page.wait_for_timeout(100)
+    page.goto(address)
+    page.wait_for_function("[...document.querySelectorAll('image-card img')].filter(i => i.naturalWidth).length >= 4")
+    cards = []
+    for card in page.locator("image-card:has(img)").all():
+        box = card.locator("img").bounding_box()
+        if box["y"] + box["height"] <= page.viewport_size["height"]:
+            # At any other size, the browser would mangle the lettering.
+            assert (box["width"], box["height"]) == pytest.approx((360, 215), abs=1)
+            png = page.request.get(card.locator("img").evaluate("image => image.src")).body()
+            cards.append((card.locator(".tag").text_content().strip(), card.locator(".run-text").inner_text(), png))
+    return cards
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
+def test_tensorboard_opens_on_the_pictures_of_one_run_and_of_several(run, tmp_path):
+    shutil.copytree(run.folder, tmp_path / "a")
+    with tensorboard(tmp_path) as address, pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1440, "height": 900})
+        page.set_default_timeout(120_000)
+        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        cards = first_screen(page, address, 1)
+        assert [tag for tag, _, _ in cards] == PICTURES
+        for (_, _, png), card in zip(cards, draw_cards(run.history), strict=True):
+            assert (pixels(png) == np.asarray(card.image)).all()
+
+        tags = page.request.get(address + "data/plugin/timeseries/tags").json()
+        described = tags["scalars"]["tagDescriptions"] | tags["images"]["tagDescriptions"]
+        ours = [tag for tag in run.board.Tags()["scalars"] if "mi_" in tag]
+        assert sorted(described) == sorted(ours + PICTURES)
+        assert all("Unit: " in described[tag] for tag in ours)
+        assert all("Sample size: 1" in words for words in described.values())
+        words = html.unescape(described[f"saturated/mi_binning_i_ty/train/net.{NAME}"])
+        for part in "do not report it", "Unit: bits", f"Layer: net.{NAME}, of 32 units", "160 rows of the split train":
+            assert part in words
+
+        page.get_by_role("tab", name="text").click()
+        text = page.locator("tf-markdown-view").first
+        text.locator("table").first.wait_for()
+        assert text.locator("li").all_inner_texts()[0].endswith(diagnose(run.history)[0].text)
+        assert text.locator("td").all_inner_texts().count(f"net.{NAME}") == 2
+        assert text.locator("a, b, em").count() == 0
+
+        other = fit(tmp_path, logger=True, max_epochs=1).trainer.log_dir
+        cards = first_screen(page, address, 2)
+        runs = ["a", "lightning_logs/version_0"]
+        assert sorted(card[:2] for card in cards) == list(itertools.product(PICTURES[:2], runs))
+        assert events(other).Images(PICTURES[0])[-1].encoded_image_string in [png for _, _, png in cards]
+
+
+def test_the_fit_ends_with_the_findings_and_the_page_has_them_with_the_settings(run):
+    findings, page = diagnose(run.history), html.unescape(pages(run.board)[89])
+    assert findings
+    assert run.said.endswith("".join(f"\n  {finding.text}" for finding in findings) + "\n")
+    assert all(finding.text in page for finding in findings)
+    binned = run.history.to_frame().query("estimator == 'binning' and quantity == 'i_ty'").saturated
+    for row in "| num_samples | 2048 |", "width=0.07", f"| mi_binning_i_ty | {binned.sum()} of {len(binned)} |":
+        assert row in page
+
+
+@pytest.mark.parametrize(
+    ("seconds", "drawing", "expected"),
+    [
+        (0.1, 0, [0, 2, 4, 8, 16, 32, 64, 99]),
+        (10, 0, [0, 2, 4, 7, 10, 13, 16]),
+        (10, 0.2, [0, 2, 4, 7, 10, 13, 16]),
+        (10, 5, [0, 2, 4, 8, 16, 32, 64, 99]),
+    ],
+)
+def test_frames_come_as_the_step_doubles_and_by_the_clock_if_that_is_cheap(
+    tmp_path, monkeypatch, seconds, drawing, expected
+):
+    clock, frames = SimpleNamespace(now=0.0), []
+
+    def show(cards, now):
+        frames.append(now.step // 10)
+        clock.now += drawing
+
+    monkeypatch.setattr(dashboard, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("lightning_mi.figures.board.draw_cards", lambda *_: [SimpleNamespace(name="plane")])
+    history, logger = History(), SimpleNamespace(name="", takes_pages=True, show=show, write=lambda *_: None)
+    board = dashboard.Dashboard(history, [logger], "mi", Messages(True), evaluation=False)
+    for number in range(expected[-1] + 1):
+        history.record(number, 10 * number, {})
+        board.update(now := Entry({}, 10 * number, number))
+        clock.now += seconds
+    board.finish(now)
+    assert frames == expected
+
+
+def test_a_collapse_is_announced_and_shown_when_it_happens(tmp_path):
+    tracker = scaled([1] * 13, estimators=[SpectrumEstimator(), BinningEstimator()], log_dir=tmp_path)
+    with pytest.warns(UserWarning, match="Layer '0' has been collapsed since epoch 13") as caught:
+        scaled([0, 0], tracker)
+    assert len(caught) == 1
+    board = events(tmp_path)
+    assert ["**Collapse.**" in page for page in pages(board).values()] == [False] * 4 + [True]
+    is_red = [(pixels(one.encoded_image_string) == (192, 0, 0)).all(2).any() for one in board.Images(PICTURES[0])]
+    assert is_red == [False] * 4 + [True]
+    assert [event.step for event in board.Images("0_mi/6_rank")] == [130]
+
+
+def test_a_logger_that_fails_costs_no_other_its_pictures(tmp_path, monkeypatch):
+    class Broken(TensorBoard):
+        name = "the broken one"
+
+    tracker = scaled([], log_dir=tmp_path)
+    working = tracker._host.loggers("mi")
+    monkeypatch.setattr(tracker._host, "loggers", lambda prefix: [Broken(None), *working])
+    with pytest.warns(UserWarning, match="the broken one, and the run goes on") as caught:
+        scaled([1, 1, 1], tracker).close()
+    assert len(caught) == 3
+    assert [event.step for event in events(tmp_path).Images(PICTURES[0])] == [0, 20]
+
+
+def test_every_quantity_of_ours_is_explained(tmp_path):
+    options = {"estimators": list(BY_NAME.values()), "subsamples": 2, "shuffles": 1, "gradients": True}
+    data = torch.utils.data.DataLoader(list(zip(POINTS, LABELS, strict=True)), 40)
+    history = profile(
+        nn.Sequential(nn.Linear(4, 2)), data, forward=lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]), **options
+    )
+    page = dashboard.summary(history, [], "mi")
+    assert "mi_gradient_snr" in html.unescape(page)
+    assert "A quantity of the estimator" not in page
 
 
 def test_the_default_schedule_thins_out():
@@ -61,12 +213,8 @@ def test_the_default_schedule_thins_out():
     assert all(1.02 < later / earlier < 1.04 for earlier, later in itertools.pairwise(epochs[101:]))
 
 
-def test_a_single_measurement_is_drawn_against_depth(tmp_path):
-    profile(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), (torch.randn(40, 4), torch.arange(40) % 2), log_dir=tmp_path)
-    assert events(tmp_path).Tags()["images"] == ["mi_depth/probe"]
-
-
-def test_an_evaluation_adds_its_depth_figure_beside_the_fits_plane(tmp_path):
-    run = fit(tmp_path, logger=True, max_epochs=1)
+def test_an_evaluation_has_pictures_of_its_own_beside_the_fits(tmp_path):
+    run = fit(tmp_path, callback={"estimators": BinningEstimator(), "every_n_epochs": 1}, logger=True, max_epochs=1)
     run.trainer.validate(run.model, loaders(run.model)[1], verbose=False)
-    assert sorted(events(run.trainer.log_dir).Tags()["images"]) == ["mi_depth/validate", "mi_information_plane"]
+    own = [tag.replace("mi", "mi_validate") for tag in PICTURES[:3]]
+    assert sorted(events(run.trainer.log_dir).Tags()["images"]) == [*PICTURES[:3], *own, "mi_depth/validate"]

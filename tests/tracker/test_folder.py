@@ -29,7 +29,7 @@ fsspec.register_implementation("store", Objects, clobber=True)
 def tracker(folder, samples):
     made = Tracker(MLP(), (X[:samples], Y[:samples]), log_dir=folder, snapshots=True, layers="net.4")
     # TensorBoard's writer knows fewer kinds of folder than the History does.
-    made._host.loggers = list
+    made._host.loggers = lambda prefix: []
     return made
 
 

@@ -60,13 +60,12 @@ def counts(scales, eps):
 
 
 def logged(folder, key=KEY):
-    """The steps and values of a key, under "" for the plain one and under each radius for the others."""
-    board = events(folder)
-    return {
-        tag.partition("@eps=")[2]: ([e.step for e in board.Scalars(tag)], [e.value for e in board.Scalars(tag)])
-        for tag in board.Tags()["scalars"]
-        if tag.partition("@")[0] == key
-    }
+    """The steps and values of a key, saturated or not, under "" for the plain one and under each radius for others."""
+    board, points = events(folder), {}
+    for tag in board.Tags()["scalars"]:
+        if tag.removeprefix("saturated/").partition("@")[0] == key:
+            points.setdefault(tag.partition("@eps=")[2], []).extend((e.step, e.value) for e in board.Scalars(tag))
+    return {radius: tuple(map(list, zip(*sorted(some), strict=True))) for radius, some in points.items()}
 
 
 @pytest.mark.parametrize("scales", [GROWING, [1 / scale for scale in GROWING], [0, 0, *GROWING, 0]])
@@ -258,6 +257,7 @@ def test_a_monitored_key_keeps_its_first_radius_also_after_a_resume(tmp_path):
     assert at_first[-1] > series(history).value.iloc[-1] + 0.3
     rows = pd.read_csv(f"{run.trainer.log_dir}/metrics.csv")
     assert rows[key].dropna().tolist() == pytest.approx(at_first)
+    rows["mi_dbscan_i_xt/net.1"] = rows["mi_dbscan_i_xt/net.1"].fillna(rows["saturated/mi_dbscan_i_xt/net.1"])
     free, scale = (rows.dropna(subset=name) for name in ("mi_dbscan_i_xt/net.1", "mi_layer_scale/net.1"))
     assert free["mi_dbscan_i_xt/net.1"].tolist() == pytest.approx(series(history, quantity="i_xt").value.tolist())
     assert free[["epoch", "step"]].to_numpy().tolist() == scale[["epoch", "step"]].to_numpy().tolist()

@@ -52,7 +52,7 @@ def test_the_same_values_files_and_events_as_the_callback(tmp_path, kind):
         assert (ours / name).read_bytes() == (theirs / name).read_bytes()
     assert {path.name for path in ours.rglob("*")} == {path.name for path in theirs.rglob("*")}
     ours, theirs = events(ours.parent), events(theirs.parent)
-    tags = [tag for tag in theirs.Tags()["scalars"] if tag.startswith("mi_")]
+    tags = [tag for tag in theirs.Tags()["scalars"] if "mi_" in tag]
     assert sorted(ours.Tags()["scalars"]) == sorted(tags)
     assert all([e.value for e in ours.Scalars(tag)] == [e.value for e in theirs.Scalars(tag)] for tag in tags)
     assert [event.step for event in ours.Scalars("mi_kernel_i_xt/" + run.frame.layer[0])] == [0, 10, 20]

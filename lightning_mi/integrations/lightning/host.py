@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,10 +18,11 @@ from lightning_mi.integrations.lightning.monitors import readers_of
 from lightning_mi.integrations.lightning.packages import TENSORBOARD_LOGGERS
 from lightning_mi.integrations.lightning.replay import Replay, ways
 from lightning_mi.tracker.experiment import Setup, data_settings, optimiser_settings
-from lightning_mi.tracker.host import Host, Logger
+from lightning_mi.tracker.host import Host
 from lightning_mi.tracker.probes.indexed import is_indexed
 from lightning_mi.tracker.probes.sources import Source
 from lightning_mi.tracker.ranks import Ranks
+from lightning_mi.tracker.reporting.loggers import Logger, MLflow, ScalarsOnly, TensorBoard, WandB
 from lightning_mi.tracker.schedule import Schedule
 
 _UNSUPPORTED = {
@@ -78,16 +78,8 @@ class TrainerHost(Host):
             return [*vals, train]
         return [train, *vals]
 
-    def loggers(self) -> list[Logger]:
-        return [
-            Logger(
-                type(one).__name__,
-                partial(self._log, one),
-                one.experiment if isinstance(one, TENSORBOARD_LOGGERS) else None,
-                partial(self._log, one),
-            )
-            for one in self._trainer.loggers
-        ]
+    def loggers(self, prefix: str) -> list[Logger]:
+        return [self._logger_of(one, prefix) for one in self._trainer.loggers]
 
     def show_to_monitors(self, scalars: Mapping[str, float]) -> None:
         """`self.log` would hold the values back until the epoch's end. MPS cannot load a checkpoint with doubles."""
@@ -120,15 +112,19 @@ class TrainerHost(Host):
         averages = any(_AVERAGERS & _kinds(callback) for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
         return ["the curves show the weights that are being trained, not their average"] * averages
 
-    def _log(self, logger: Any, scalars: Mapping[str, float], step: int, finished: float | None = None) -> None:
-        epoch = self.epoch if finished is None else max(math.ceil(finished) - 1, 0)
+    def _logger_of(self, logger: Any, prefix: str) -> Logger:
+        if isinstance(logger, TENSORBOARD_LOGGERS):
+            return TensorBoard(logger.experiment, internals.key_lead(logger))
+        if "WandbLogger" in _kinds(logger):
+            return WandB(logger.experiment, prefix, internals.key_lead(logger))
         if "MLFlowLogger" in _kinds(logger):
-            # MLflow would drop the colon, which makes `net.1:2` another layer's name.
-            scalars = {re.sub(r"[^\w/. -]", "-", key): value for key, value in scalars.items()}
-        # Rows of a table need their epoch. In TensorBoard it would add points to the user's own curve.
-        logger.log_metrics(
-            {**scalars, **({} if isinstance(logger, TENSORBOARD_LOGGERS) else {"epoch": epoch})}, step=step
-        )
+            return MLflow(logger.experiment, logger.run_id, internals.key_lead(logger))
+        return ScalarsOnly(type(logger).__name__, partial(self._log, logger), partial(self._log, logger))
+
+    def _log(self, logger: Any, scalars: Mapping[str, float], step: int, finished: float | None = None) -> None:
+        # Rows of a table need their epoch.
+        epoch = self.epoch if finished is None else max(math.ceil(finished) - 1, 0)
+        logger.log_metrics({**scalars, "epoch": epoch}, step=step)
 
     def _validates_early(self) -> bool:
         trainer = self._trainer

@@ -12,6 +12,11 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def key_lead(logger: Any) -> str:
+    """What one of Lightning's loggers puts before each key, if it was given `prefix=`."""
+    return logger._prefix + logger.LOGGER_JOIN_CHAR if logger._prefix else ""
+
+
 def request_val_loaders(trainer: Trainer) -> Any:
     """What the user's `val_dataloader` gives, for when the Trainer has not asked for it yet."""
     source = trainer.fit_loop.epoch_loop.val_loop._data_source

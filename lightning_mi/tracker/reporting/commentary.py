@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from lightning_mi.activations.observer import Observer
+from lightning_mi.diagnosis import Finding
 from lightning_mi.observation import Moment, Observation
 from lightning_mi.recording import SplitReading
 from lightning_mi.tracker.host import Host
@@ -88,9 +89,24 @@ def comment(messages: Messages, moment: Moment, split: SplitReading) -> None:
     for estimator, layers in saturated.items():
         messages.note(
             f"{estimator} is saturated on {len(layers)} of {len(split.facts.widths)} layers at step {moment.step}: "
-            "there it shows its own limit, not the layer. The history and the figures mark every such value.",
+            "there it shows its own limit, not the layer. The history and the figures mark every such value, and "
+            "loggers get it under saturated/.",
             ("saturated", estimator),
         )
+
+
+def misled(messages: Messages, key: str, step: int) -> None:
+    """That a monitor is reading a saturated value, the first time."""
+    messages.note(
+        f"a monitor reads {key}, which is saturated at step {step}: it shows the estimator's limit, not the layer.",
+        ("misled", key),
+    )
+
+
+def conclude(messages: Messages, findings: Sequence[Finding]) -> None:
+    """What the run has shown."""
+    if findings:
+        messages.note("\n  ".join(["findings", *(finding.text for finding in findings)]))
 
 
 def _bytes(count: int) -> str:

@@ -1,75 +1,78 @@
-"""What TensorBoard gets beyond scalars: a layout that overlays the layers, and a figure as an image."""
+"""When loggers get the pictures and the page of text."""
 
-import re
 import time
-from collections.abc import Iterable
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-
+from lightning_mi.diagnosis import Finding, diagnose
 from lightning_mi.history import History
+from lightning_mi.tracker.messages import Messages
+from lightning_mi.tracker.reporting.loggers import Entry, Logger
+from lightning_mi.tracker.reporting.summary import summary
 
-_HEADLINES = {("kernel", "i_xt"): "I(X;T), kernel", ("decoder", "i_ty"): "I(T;Y), decoder"}
-_COMPANIONS = "(_chance|_shuffled|_lower|_low|_high)*"
-_FIRST_WAIT_SECONDS = 10
-_COST_SHARE = 0.01
-# TensorBoard shows one layout a run, so callbacks that share a writer must pool theirs.
-_LAYOUTS: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+if TYPE_CHECKING:
+    from lightning_mi.figures.board import Card
+
+# TensorBoard reloads this often.
+_LEAST_WAIT_SECONDS = 30
+_WAIT_SHARE, _COST_SHARE = 0.05, 0.01
 
 
 class Dashboard:
-    """Redraws the plane after the first epoch, at the end, and in between for at most 1% of the time."""
+    """Makes a frame whenever the step has doubled, so that a slider shows the whole run, and by the clock in between.
 
-    def __init__(self, writers: list[Any], prefix: str) -> None:
-        self._writers, self._prefix = writers, prefix
-        self._laid_out: set[tuple[str, str]] = set()
-        self._drawn, self._due = 0, time.monotonic() + _FIRST_WAIT_SECONDS
+    Frames by the clock are at least 5% of the run so far apart, which keeps the logs small, and take at most 1% of
+    the time. The keys begin with a digit, since TensorBoard sorts its groups by name and opens the first two.
+    """
 
-    def lay_out(self, quantities: Iterable[tuple[str, str]]) -> None:
-        """A chart for each (estimator, quantity), with all layers and the baselines and error bars in it."""
-        main = list(dict.fromkeys((name, re.sub(f"{_COMPANIONS}$", "", quantity)) for name, quantity in quantities))
-        if self._laid_out.issuperset(main):
+    def __init__(
+        self, history: History, loggers: Sequence[Logger], prefix: str, messages: Messages, *, evaluation: bool
+    ) -> None:
+        self._history, self._prefix, self._messages, self._evaluation = history, prefix, messages, evaluation
+        self._loggers = [logger for logger in loggers if logger.takes_pages]
+        self._began = self._due = time.monotonic()
+        # The number of measurements and the step at the last frame.
+        self._count = self._step = 0
+
+    def update(self, now: Entry, *, urgent: bool = False) -> None:
+        """Make a frame of the latest measurement, if it is time."""
+        step = self._history.moments[-1].step
+        has_doubled = step >= 2 * self._step and len(self._history) >= self._count + 2
+        if not self._evaluation and (urgent or has_doubled or time.monotonic() >= self._due):
+            self._make_frame(now)
+
+    def finish(self, now: Entry) -> None:
+        """Make the last frame. A run of one measurement also gets the figure of all its quantities against depth."""
+        if self._count < len(self._history):
+            self._make_frame(now)
+        if self._loggers and len(self._history) == 1 and self._history.columns()[0]:
+            with self._messages.surviving("draw the pictures"):
+                from lightning_mi.figures.board import depth_card
+
+                self._show({f"{self._prefix}_depth/{'_'.join(self._history.splits)}": depth_card(self._history)}, now)
+
+    def _make_frame(self, now: Entry) -> None:
+        if not self._loggers:
             return
-        self._laid_out.update(main)
-        headlines = {title: self._chart(*key) for key, title in _HEADLINES.items() if key in main}
-        loss = ["Multiline", [f"^(?!{re.escape(self._prefix)}_).*loss"]]
-        layout = {f"{self._prefix}: information plane": {**headlines, "loss": loss}}
-        for name, quantity in main:
-            if (name, quantity) not in _HEADLINES:
-                layout.setdefault(f"{self._prefix}: {name}", {})[f"{name} {quantity}"] = self._chart(name, quantity)
-        for writer in self._writers:
-            _LAYOUTS.setdefault(writer, {}).update(layout)
-            writer.add_custom_scalars(_LAYOUTS[writer])
+        history, start = self._history, time.monotonic()
+        group = "_".join(["0", self._prefix, *(history.splits if self._evaluation else ())])
+        findings: list[Finding] = []
+        with self._messages.surviving("write the page of findings and settings"):
+            findings = diagnose(history)
+            page = summary(history, findings, self._prefix)
+            for logger in self._loggers:
+                with self._messages.surviving(f"send text to {logger.name}"):
+                    logger.write(f"{group}/summary", page, now)
+        with self._messages.surviving("draw the pictures"):
+            # Imported here, so that runs without such a logger never load matplotlib.
+            from lightning_mi.figures.board import draw_cards
 
-    def draw(self, history: History, step: int, *, final: bool = False) -> None:
-        """Put the plane under Images, if it is time and there is anything new.
+            alarm = next((f"{one.kind.capitalize()}: see the text" for one in findings if one.is_alarm), "")
+            self._show({f"{group}/{card.name}": card for card in draw_cards(history, alarm)}, now)
+        end, self._count, self._step = time.monotonic(), len(history), history.moments[-1].step
+        self._due = end + max(_LEAST_WAIT_SECONDS, _WAIT_SHARE * (end - self._began), (end - start) / _COST_SHARE)
 
-        One measurement makes no trajectory, so a History that ends with one is drawn against depth.
-        """
-        if not self._writers or len(history) == self._drawn or (len(history) == 1 and not final):
-            return
-        first_epoch_done = self._drawn == 0 and history.moments[-1].epoch >= 1
-        if not (final or first_epoch_done or time.monotonic() >= self._due):
-            return
-        # Imported here, so that runs without TensorBoard never load matplotlib.
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-        from lightning_mi.figures import depth, plane
-
-        start, self._drawn = time.monotonic(), len(history)
-        if len(history) == 1 and history.columns()[0]:
-            figure, tag = depth(history), f"depth/{'_'.join(history.splits)}"
-        else:
-            figure, tag = plane(history), "information_plane"
-        figure.set_dpi(120)
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        for writer in self._writers:
-            pixels = np.asarray(canvas.buffer_rgba())[..., :3]
-            writer.add_image(f"{self._prefix}_{tag}", pixels, step, dataformats="HWC")
-            writer.flush()
-        self._due = start + (time.monotonic() - start) / _COST_SHARE
-
-    def _chart(self, name: str, quantity: str) -> list[Any]:
-        return ["Multiline", [f"{re.escape(f'{self._prefix}_{name}_{quantity}')}{_COMPANIONS}/"]]
+    def _show(self, cards: dict[str, "Card"], now: Entry) -> None:
+        for logger in self._loggers if cards else ():
+            with self._messages.surviving(f"send pictures to {logger.name}"):
+                logger.show(cards, now)

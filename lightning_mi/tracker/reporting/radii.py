@@ -7,10 +7,11 @@ from lightning_mi import files
 from lightning_mi.history import History
 from lightning_mi.history.ladders import LadderKey
 from lightning_mi.quantities import unqualified
+from lightning_mi.tracker.reporting.descriptions import Point
 
 _RECORD = ".logged.json"
-# By the number of a measurement, the scalars to log at its step.
-Points = dict[int, dict[str, float]]
+# By the number of a measurement, the values to log at its step, by key.
+Points = dict[int, dict[str, Point]]
 
 
 class RadiusCurves:
@@ -75,10 +76,11 @@ class RadiusCurves:
         return {quantity: f"{key}@eps={radius:.3g}" for quantity, key in plain.items()}
 
     def _extend(self, points: Points, where: LadderKey, rung: int, keys: dict[str, str]) -> None:
+        radius = self._history.radius(*where, rung) if where in self._history.ladders else None
         for column, key in keys.items():
             quantity, target = unqualified(column)
             its_rung, count = self._logged.get(key, (rung, 0))
             if its_rung == rung:
                 for measurement, value in self._history.at_rung(*where, quantity, rung, count, target).items():
-                    points.setdefault(measurement, {})[key] = value.value
+                    points.setdefault(measurement, {})[key] = Point((*where, column), value, radius)
                 self._logged[key] = rung, len(self._history)

@@ -6,12 +6,13 @@ import pytest
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import SubsetRandomSampler
 
 from lightning_mi.integrations.lightning import internals
 from lightning_mi.tracker.probes.rows import _users_own
 from tests.support.models import GAN, MLP
-from tests.support.runs import fit
+from tests.support.runs import events, fit
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,14 @@ def test_logger_step_counts_batches_not_optimisers(gan):
 
 def test_stepping_optimizers_are_what_the_module_gets(gan):
     assert internals.stepping_optimizers(gan.trainer) == gan.model.optimizers()
+
+
+def test_key_lead_is_what_a_logger_puts_before_a_key(tmp_path):
+    for prefix, key in ("", "loss"), ("fold1", "fold1-loss"):
+        logger = TensorBoardLogger(tmp_path, prefix=prefix)
+        logger.log_metrics({"loss": 1}, 0)
+        logger.finalize("success")
+        assert events(logger.log_dir).Tags()["scalars"] == [internals.key_lead(logger) + "loss"] == [key]
 
 
 def test_request_val_loaders(tmp_path):

@@ -194,7 +194,7 @@ def test_a_format_1_run_keeps_its_radius_and_its_plain_keys(tmp_path):
     learnt = History.load(FORMAT_1).calibrations("val", "net.4")
     assert run.callback.history.calibrations("val", "net.4") == learnt
     assert [tag for tag in events(run.trainer.log_dir).Tags()["scalars"] if "log_clusters" in tag] == [
-        "mi_dbscan_log_clusters/net.4"
+        "saturated/mi_dbscan_log_clusters/net.4"
     ]
     with warnings.catch_warnings(action="ignore"):
         assert analyze(FORMAT_1, progress=False).calibrations("val", "net.4") == learnt

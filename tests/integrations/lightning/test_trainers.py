@@ -94,9 +94,10 @@ def test_scalars_stand_at_the_steps_of_the_loss(tmp_path, kind):
     run = fit(tmp_path, kind, logger=True)
     board = events(run.trainer.log_dir)
     assert [event.step for event in board.Scalars("train_loss")] == list(range(20))
-    for (estimator, quantity, layer), rows in run.frame.groupby(["estimator", "quantity", "layer"]):
-        logged = board.Scalars(f"mi_{estimator}_{quantity}/{layer}")
-        assert [event.step for event in logged] == [0, 1, 3, 7, 9, 19]
+    steps = dict(zip(run.steps, [0, 1, 3, 7, 9, 19], strict=True))
+    for (saturated, *key), rows in run.frame.groupby(["saturated", "estimator", "quantity", "layer"]):
+        logged = board.Scalars("saturated/" * int(saturated) + "mi_{}_{}/{}".format(*key))
+        assert [event.step for event in logged] == rows.step.map(steps).tolist()
         assert [event.value for event in logged] == pytest.approx(rows.value.tolist(), abs=1e-5)
     plain = events(fit(tmp_path, kind, False, logger=True).trainer.log_dir)
     for tag in plain.Tags()["scalars"]:
@@ -250,7 +251,7 @@ def test_a_reused_callback_begins_anew_with_a_new_trainer(tmp_path):
 def test_two_instances(tmp_path):
     other = InformationPlaneCallback("net.0", BinningEstimator(), prefix="raw")
     run = fit(tmp_path, extra=lambda: [other], logger=True)
-    assert {"raw_binning_i_xt/net.0", KEY} <= set(events(run.trainer.log_dir).Tags()["scalars"])
+    assert {"saturated/raw_binning_i_xt/net.0", KEY} <= set(events(run.trainer.log_dir).Tags()["scalars"])
     assert History.load(f"{run.trainer.log_dir}/information_plane_raw").to_frame().equals(other.history.to_frame())
     assert run.frame.equals(fit(tmp_path).frame)
 
@@ -258,7 +259,7 @@ def test_two_instances(tmp_path):
 def test_the_other_package(tmp_path):
     run = fit_untouched(tmp_path, models.OtherPackageMLP, package=pytorch_lightning, logger=True)
     assert_right(run.frame, run.model)
-    assert events(run.trainer.log_dir).Images("mi_information_plane")
+    assert events(run.trainer.log_dir).Images("0_mi/1_plane")
     for package in pl, pytorch_lightning:
         assert run.callback in make_trainer(tmp_path, run.callback, package).callbacks
 

@@ -444,19 +444,6 @@ def test_small_half_precision_gradients_do_not_vanish(tmp_path):
     )
 
 
-def test_mlflow_gets_a_second_call_under_a_name_of_its_own(tmp_path):
-    class MLFlowLogger(pl.loggers.CSVLogger):
-        keys = frozenset()
-
-        def log_metrics(self, metrics, step=None):
-            self.keys |= set(metrics)
-
-    logger = MLFlowLogger(tmp_path)
-    fit(tmp_path, models.SharedActivation, logger=logger, max_epochs=1)
-    assert "mi_kernel_i_xt/act-2" in logger.keys
-    assert not any(":" in key for key in logger.keys)
-
-
 def test_nothing_of_the_data_or_the_weights_reaches_the_disk(tmp_path):
     saver = callbacks.ModelCheckpoint(tmp_path / "own", every_n_train_steps=3)
     fit(tmp_path, data=streams, extra=lambda: [saver], enable_checkpointing=True)
