@@ -31,8 +31,8 @@ PICTURES = ["0_mi/1_plane", "0_mi/2_i_xt", "0_mi/3_i_ty", "0_mi/4_dbscan"]
 @pytest.fixture(scope="module", autouse=True)
 def _offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in "CACHE", "CONFIG", "DATA":
-            patch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
+        for name in "DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR":
+            patch.setenv(f"WANDB_{name}", str(tmp_path_factory.mktemp("wandb")))
         settings = wandb.setup().settings
         assert (settings.mode, settings.x_disable_stats, settings.x_disable_machine_info) == ("offline", True, True)
         yield
@@ -152,8 +152,7 @@ def test_a_fits_own_steps_and_epochs_are_those_of_a_run_without_the_callback(lig
     assert epochs[0] == epochs[1]
 
 
-def test_hugging_faces_integrations_get_everything_in_their_own_run(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+def test_hugging_faces_integrations_get_everything_in_their_own_run(tmp_path):
     mlflow.set_tracking_uri((tmp_path / "mlruns").as_uri())
     callback = huggingface.InformationPlaneCallback(estimators=ESTIMATORS, every_n_epochs=1)
     trainer, _ = train(tmp_path, callback, report_to=["wandb", "mlflow"])
