@@ -115,7 +115,10 @@ def _draw(
         for panel, group in zip(axes, groups, strict=True)
     ]
     every = [trajectory for some in drawn for trajectory in some]
-    extent = np.concatenate([np.zeros((1, 2)), *(t.points + sign * t.reach for t in every for sign in (-1, 1))])
+    extents = [
+        np.concatenate([np.zeros((1, 2)), *(t.points + sign * t.reach for t in some for sign in (-1, 1))])
+        for some in drawn
+    ]
     floors = [
         Floor(panel, floor, kind)
         for panel, group in zip(axes, groups, strict=True)
@@ -126,9 +129,13 @@ def _draw(
         (draw_ceilings(panel, group, x, upright=True), draw_ceilings(panel, group, y))
         for panel, group in zip(axes, groups, strict=True)
     ]
-    (left, bottom), (right, top), ceiling = extent.min(0), extent.max(0), np.max(tops, 0)
+    across = np.concatenate(extents)[:, 0]
     for panel, group, some, own_ceilings in zip(axes, groups, drawn, tops, strict=True):
-        panel.set(xlim=limits(left, right, ceiling[0], 0.07), ylim=limits(bottom, top, ceiling[1]))
+        # Only the panels of one target share their height, since another's H(Y) may be far smaller.
+        alike = [k for k, other in enumerate(groups) if other[0].target == group[0].target]
+        up = np.concatenate([extents[k][:, 1] for k in alike])
+        panel.set_xlim(limits(across.min(), across.max(), max(top[0] for top in tops), 0.07))
+        panel.set_ylim(limits(up.min(), up.max(), max(tops[k][1] for k in alike)))
         style.dress(panel, axis_label(group, x), axis_label(group, y), group[0].label if len(group) == 1 else "")
         inches = np.array(_PANEL) - 0.2 if ax is None else np.array(panel.bbox.size) / figure.dpi * [0.85, 1]
         name_ends(panel, some, tags, 72 * inches, np.array(own_ceilings))

@@ -19,6 +19,7 @@ def test_the_main_target_is_the_default_and_another_has_its_own_ceiling(two_targ
         assert "H(Y) = 1.00" in texts(figure)
         assert FLOOR_NAME not in texts(figure)
     assert lines(figures.curves(two_targets, "decoder", target="$stamp").axes[0], "b") == [[0.4] * 3]
+    assert [int(ax.get_ylim()[1]) for ax in figures.plane(two_targets, target="*").axes[:2]] == [3, 1]
     with pytest.raises(ValueError, match=r"No target matches 'colour'. There are: digit, \$stamp"):
         figures.plane(two_targets, target="colour")
 

@@ -5,7 +5,7 @@ const DARK = matchMedia("(prefers-color-scheme: dark)");
 const REACH_PIXELS = 24;
 const MEETING_PIXELS = 5;
 const MOST_IN_TIP = 6;
-const MOST_LAYER_KEYS = 12;
+const MOST_LAYER_KEYS = 16;
 
 const byId = (id) => document.getElementById(id);
 const themeName = () => ((state.theme ? state.theme === THEMES.indexOf("Dark") : DARK.matches) ? "dark" : "light");

@@ -66,7 +66,9 @@ function valueAxis(series, tracks, room) {
     return { type: "log", range: [Math.log10(low) - 0.1, Math.log10(high) + 0.1], dtick: high > 1e3 * low ? 1 : "D2", tickformat: "~g" };
   }
   const fits = (state.fitted || series.fitsItsValues) && low <= high;
-  if (!fits) [0, ...ceilingsOf(series, tracks).map(({ value }) => value)].forEach(take);
+  const ceilings = ceilingsOf(series, tracks).map(({ value }) => value);
+  // A ceiling that would just come into view needs room for its name.
+  (fits ? ceilings.filter((value) => value < high + 2 * room * (high - low)) : [0, ...ceilings]).forEach(take);
   const span = (fits && series.inBits ? Math.max(high - low, 0.2) : high - low) || 1;
   return { type: "linear", range: [low - 0.04 * span, low + (1 + room) * span] };
 }
@@ -77,10 +79,10 @@ function axis(theme, title, rest) {
   return { title: heading, type: "linear", automargin: true, gridcolor: theme.grid, ...frame, ...rest };
 }
 
-function rule(value, text, line, { upright = false, textposition = "start" } = {}) {
+function rule(value, text, line, { upright = false, yanchor = "bottom" } = {}) {
   const ends = upright ? { x0: value, x1: value, yref: "paper", y0: 0, y1: 1 } : { y0: value, y1: value, xref: "paper", x0: 0, x1: 1 };
-  const label = { text: plain(text), textposition, ...(upright ? { xanchor: "left" } : { yanchor: textposition === "start" ? "bottom" : "top" }) };
-  return { type: "line", layer: "below", line: { width: 1, ...line }, label: { ...label, font: { size: 11, color: line.color } }, ...ends };
+  const label = { text: plain(text), textposition: "start", textangle: 0, xanchor: upright ? "right" : "left", yanchor };
+  return { type: "line", layer: "between", line: { width: 1, ...line }, label: { ...label, font: { size: 11, color: line.color } }, ...ends };
 }
 
 // Ceilings that lie close together share one text.
@@ -94,8 +96,7 @@ function ceilingRules(theme, series, tracks, [low, high], upright = false) {
       const values = distinct(near.filter((other) => other.name === name).map(({ value }) => value.toFixed(2)));
       return values.length === 1 ? `${name} = ${values[0]}` : name;
     });
-    const where = { upright, textposition: upright ? "middle" : "start" };
-    return rule(one.value, ` ${texts.join(", ")}`, { color: theme.grey, dash: "dash" }, where);
+    return rule(one.value, ` ${texts.join(", ")} `, { color: theme.grey, dash: "dash" }, { upright });
   });
 }
 
@@ -105,9 +106,9 @@ function floorRules(series, tracks, lineOf) {
     .map((track) => ({ track, value: series.hasFloor && track.floor?.values[nowOf(track)] }))
     .filter(({ value }) => value > 0)
     .sort((one, other) => one.value - other.value);
-  const text = `${data.floorName}${proved.length === 1 ? `: ${proved[0].value.toFixed(2)}` : ""}`;
+  const text = ` ${data.floorName}${proved.length === 1 ? `: ${proved[0].value.toFixed(2)}` : ""}`;
   return proved.map(({ track, value }, k) => ({
-    ...rule(value, k ? "" : text, lineOf(track), { textposition: "middle" }),
+    ...rule(value, k ? "" : text, lineOf(track), { yanchor: "top" }),
     name: "floor",
   }));
 }
@@ -115,7 +116,7 @@ function floorRules(series, tracks, lineOf) {
 function layerKeys(theme, layers) {
   return distinct(layers).map((layer) => {
     const { name, tick, tag } = data.layers[layer];
-    return { text: tag === tick ? tick : `${tag}: ${tick}`, name, colour: theme.layers[layer], isLayer: true };
+    return { text: tag, saved: tag === tick ? tick : `${tag} ${tick}`, name, colour: theme.layers[layer], isLayer: true };
   });
 }
 
@@ -131,8 +132,9 @@ function markKeys(theme, tracks, series) {
 
 function planeChart(theme, width, tracks) {
   const [across, up] = ["x", "y"].map((side) => data.series[data.views[state.view][side]]);
-  // All planes share their axes, since it is the gap between them that matters.
-  const axes = [valueAxis(across, tracksWith(across), 0.06), valueAxis(up, tracksWith(up), 0.12)];
+  // The planes of one target share their axes, since it is the gap between them that matters.
+  const alike = tracksWith(up).filter((other) => tracks.some((track) => track.target === other.target));
+  const axes = [valueAxis(across, tracksWith(across), 0.06), valueAxis(up, alike, 0.12)];
   const spans = axes.map(({ range: [low, high] }) => high - low);
   const shade = (place) => theme.epochs[Math.round(place * (theme.epochs.length - 1))];
   const [paths, heads, names, points] = [[], [], [], []];
@@ -286,7 +288,9 @@ function curvesChart(theme, width, series) {
     if (series.hasFloor && track.floor) {
       const values = track.floor.values.map((value) => value && Math.max(value, 0));
       add(track, capital(data.floorName), { ...track.floor, values, reach: null }, theme.floor, (k) => reading(series, track.floor, k).replace("=", "≥"));
-      floors.push({ text: data.floorName, colour: theme.floor });
+      const marks = { symbol: "x-thin", size: 6, maxdisplayed: 9, line: { color: theme.floor, width: 1 } };
+      traces.push({ x: mainOf(track).places, y: values, mode: "markers", marker: marks });
+      floors.push({ text: data.floorName, colour: theme.floor, sign: "×" });
     }
   }
   const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));

@@ -1,6 +1,7 @@
 """What the page shows, as JSON data. Layers, splits, targets and sources are referred to by their places in lists."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from lightning_mi.history.ladders import factor_of, name_at
 from lightning_mi.history.selecting import Names, select
 
 _FACTORS = [factor_of(rung) for rung in (-8, -4, -2, 0, 2, 4, 8)]
+# Gives a run with DBSCAN's curves at those multiples of its radius too.
+Widen = Callable[[History], History]
 
 
 def page_content(runs: Runs, target: Names = None) -> dict[str, Any]:
@@ -44,12 +47,13 @@ def page_content(runs: Runs, target: Names = None) -> dict[str, Any]:
     targets = list(dict.fromkeys(track.target for track in tracks if track.target))
     opening = [track.target for track in mains if track.target] if target is None else select("target", target, targets)
     scale, entries = EpochScale(track.epochs for track in mains), list[dict[str, Any]]()
+    widen = functools.cache(lambda run: run.at_radii(_FACTORS))
     for place, family in families:
         main = len(entries)
         for track in family:
             entry = {"source": place, "split": splits.index(track.split), "main": main}
             entry["target"] = targets.index(track.target) if track.target else -1
-            entries.append(entry | _values(track, layers, is_main=track is family[0]))
+            entries.append(entry | _values(track, layers, widen, is_main=track is family[0]))
         entries[main] |= _course(family[0], layers, scale)
     ticks, labels = scale.ticks()
     clusters = best([series for series in present if series.estimator != "dbscan_sweep"], ["log_clusters"])
@@ -122,7 +126,7 @@ def _course(track: Track, layers: list[str], scale: EpochScale) -> dict[str, Any
     }
 
 
-def _values(track: Track, layers: list[str], *, is_main: bool) -> dict[str, Any]:
+def _values(track: Track, layers: list[str], widen: Widen, *, is_main: bool) -> dict[str, Any]:
     """A track's curves by series and layer. Those that need no target are kept with the main one alone."""
     own = [series for series in track.series if not series.is_companion and (is_main or series.needs_target)]
     floor = track.floor()
@@ -130,7 +134,7 @@ def _values(track: Track, layers: list[str], *, is_main: bool) -> dict[str, Any]
         "entropy": track.label_entropy,
         "ceilings": {str(series): track.ceiling(series) for series in own},
         "curves": {str(series): _curves(track, series, layers) for series in own},
-        "radii": _radii(track, own, layers),
+        "radii": _radii(track, own, layers, widen),
         "floor": floor and _curve(floor),
     }
 
@@ -156,13 +160,13 @@ def _curves(track: Track, series: Series, layers: Sequence[str]) -> list[dict[st
     return [_curve(track.curve(layer, series)) if layer in having else None for layer in layers]
 
 
-def _radii(track: Track, drawn: Iterable[Series], layers: Sequence[str]) -> list[dict[str, Any]]:
+def _radii(track: Track, drawn: Iterable[Series], layers: Sequence[str], widen: Widen) -> list[dict[str, Any]]:
     """For each multiple of the default radius, the curves that take the place of the series' own."""
     runs = track.runs.values()
     laddered = [series for series in drawn if all(_has_ladder(run, track.split, series.estimator) for run in runs)]
     if not laddered:
         return []
-    wider = Track({name: run.at_radii(_FACTORS) for name, run in track.runs.items()}, track.split, "", track.target)
+    wider = Track({name: widen(run) for name, run in track.runs.items()}, track.split, "", track.target)
     learnt = [next(iter(runs)).calibrations(track.split, name).get(laddered[0].estimator) for name in layers]
     return [
         {

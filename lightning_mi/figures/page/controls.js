@@ -18,7 +18,7 @@ function addBoxes(part, textOf = (entry) => entry.name) {
   boxes[part] = data[part].map((entry, place) => {
     const onchange = ({ target }) => change({ [part]: [...state[part].filter((other) => other !== place), ...(target.checked ? [place] : [])] });
     const box = element("input", { type: "checkbox", onchange });
-    byId(part).append(element("label", { className: entry.isMember ? "member" : "" }, box, textOf(entry)));
+    byId(part).append(element("label", { className: entry.isMember ? "member" : "", title: entry.name }, box, textOf(entry)));
     return box;
   });
 }
@@ -125,8 +125,11 @@ function play() {
 document.title = `Information plane: ${data.sources.filter((source) => !source.isMember).map((source) => source.name).join("; ")}`;
 byId("notes").append(...data.notes.map((note) => element("li", {}, note)));
 byId("terms").querySelector("dl").append(...data.terms.map(([term, text]) => element("div", {}, element("dt", {}, term), element("dd", {}, text))));
-for (const part of ["sources", "splits", "targets"]) addBoxes(part);
-addBoxes("layers", ({ name, tick, tag }) => (tag === tick ? name : `${tag}: ${name}`));
+// An alarm is seen even in a run that is not shown.
+addBoxes("sources", ({ name, findings }) => name + (findings.some(({ isAlarm }) => isAlarm) ? " ⚠" : ""));
+addBoxes("splits");
+addBoxes("targets");
+addBoxes("layers", ({ tick, tag }) => (tag === tick ? tick : `${tag} ${tick}`));
 for (const id of ["view", "radius", "theme"]) byId(id).onchange = ({ target }) => change({ [id]: target.selectedIndex });
 byId("extra").onchange = ({ target }) => change({ extra: extras()[target.selectedIndex].key });
 for (const id of ["overlay", "fitted"]) byId(id).onchange = ({ target }) => change({ [id]: target.checked });
