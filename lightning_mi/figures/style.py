@@ -25,7 +25,16 @@ FONT_SIZE = 9
 SMALL = 8
 GREY = "#555555"
 FLOOR_COLOUR = "#B2182B"
-DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2, 1)), (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)), (0, (3, 3.5)), (0, (9, 1, 3, 1)))
+DASHES: tuple[Any, ...] = (
+    "-",
+    (0, (4, 1.5)),
+    (0, (5, 1.2, 1, 1.2)),
+    (0, (2, 1)),
+    (0, (8, 2)),
+    (0, (5, 1, 1, 1, 1, 1)),
+    (0, (3, 3.5)),
+    (0, (9, 1, 3, 1)),
+)
 # Viridis without its palest end, where a hollow marker would vanish.
 EPOCH_COLOURS = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.93, 256)))
 # Okabe and Ito's colours, without the yellow that fades on white paper.

@@ -69,17 +69,23 @@ def written():
     return written
 
 
-@pytest.fixture
-def two_targets():
-    """Two targets of different H(Y), and a loss that proves nothing at first."""
-    history = History()
-    history.describe("val", 256, 3.0, targets={"digit": 3.0, "$stamp": 1.0})
-    for epoch, floor in enumerate([-0.5, 1.0, 2.5]):
-        readings = {}
-        for depth, name in enumerate(["a", "b"]):
-            own = {("kernel", "i_xt"): Value(5 + depth), ("decoder", "i_ty"): Value(epoch + depth / 2)}
-            stamp = {("decoder", "i_ty"): Value(0.9 - depth / 2), ("decoder", "i_ty_conditional"): Value(epoch / 10)}
-            readings[name] = LayerReading(own, 3, further={"$stamp": LayerReading(stamp)})
-        readings["model"] = LayerReading({("loss", "i_ty_floor"): Value(floor)})
-        history.record(epoch, epoch, {"val": readings})
-    return history
+@pytest.fixture(scope="session")
+def stamped(tmp_path_factory, digits):
+    """A real fit with two targets, of which the second is a stamp in a corner that tells nothing of the digit."""
+    inputs, labels = digits[0][:400].reshape(-1, 1, 8, 8).clone(), digits[1][:400]
+    stamps = torch.arange(400) // 7 % 2
+    inputs[:, 0, :2, :2] = 2.0 * stamps[:, None, None]
+    torch.manual_seed(0)
+    callback = InformationPlaneCallback(
+        ["net.1", "net.5"], labels={"digit": 1, "stamp": 2}, num_samples=150, snapshots=True
+    )
+    Trainer(
+        max_epochs=4,
+        accelerator="cpu",
+        logger=CSVLogger(tmp_path_factory.mktemp("stamped")),
+        callbacks=[callback],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Convolutional(), DataLoader(TensorDataset(inputs, labels, stamps), 100))
+    return callback.history

@@ -188,37 +188,49 @@ def test_names_stay_text_and_the_pointer_finds_each_layer(show, written, tmp_pat
     names = ["</script><b>x</b>", "=1+1", "a<br>&amp;%{x}$y$", 'é,"q"']
     across = [[3, 2, 1], [3, 2, 1], [3, 2, 1.12], [5, 5, 5]]
     layers = {name: {"<i>k/i_xt": x, "<i>k/i_ty": [0, 1, 1]} for name, x in zip(names, across, strict=True)}
-    written(layers).save(tmp_path / "@<b>run$data")
+    history = written(layers)
+    history.clock = "step"
+    history.save(tmp_path / "@<b>run$data")
     page = show(tmp_path / "@<b>run$data")
     assert page.locator("#planes .annotation-text").all_text_contents() == names
     assert page.locator("#layers label").all_text_contents() == names
     assert page.text_content("#planes .xtitle") == "I(X;T), <i>k (bits)"
     assert page.title() == "Information plane: @<b>run$data"
-    assert names[0] in page.inner_text("#findings") or names[-1] in page.inner_text("#findings")
+    assert repr(diagnose(history)[0].layer) in page.inner_text("#findings")
+    assert "epoch" not in page.inner_text("main").lower()
     # Two marks coincide, and a third overlaps them.
     heads = page.locator("#planes .point").all()[-4:]
-    assert [tip.split(", epoch")[0] for tip in hover(page, heads[0])] == names[:2]
-    assert [tip.split(", epoch")[0] for tip in hover(page, heads[2])] == names[2:3]
+    assert [tip.split(", step")[0] for tip in hover(page, heads[0])] == names[:2]
+    assert [tip.split(", step")[0] for tip in hover(page, heads[2])] == names[2:3]
     numbers = pd.read_csv(saved(page, page.locator("#depths").get_by_text("CSV").first))
     assert numbers.layer.tolist() == [names[0], "'=1+1", *names[2:]]
     assert (set(numbers.run), numbers.value.tolist()) == ({"'@<b>run$data"}, [1, 1, 1.12, 5])
 
 
-def test_targets_and_what_the_loss_proves(show, two_targets):
-    two_targets.clock = "step"
-    page = show(two_targets)
-    assert page.locator("#layers label").all_text_contents() == ["a", "b"]
-    assert "proved by the model's loss: 2.50" in page.text_content("#planes .plot")
-    assert drawn(page, "curves", "curve", "y")[1] == [[0, 1, 2], [0.5, 1.5, 2.5], [0, 1, 2.5]]
-    switch(page, "$stamp", True)
-    assert drawn(page, "planes", side="y") == [[[0, 1, 2], [0.5, 1.5, 2.5]], [[0.9] * 3, [0.4] * 3]]
+def test_targets_and_what_the_loss_proves(show, stamped):
+    page, frame = show(stamped), stamped.to_frame()
+
+    def values(quantity, target, layers=("net.1", "net.5")):
+        rows = frame.query("quantity == @quantity and target == @target and estimator in ('decoder', 'loss')")
+        return np.array([rows[rows.layer == layer].value for layer in layers])
+
+    (floor,) = values("i_ty_floor", "digit", ["model"])
+    assert page.locator("#layers label").all_text_contents() == ["net.1", "net.5"]
+    assert f"proved by the model's loss: {floor[-1]:.2f}" in page.text_content("#planes .plot")
+    assert drawn(page, "curves", "curve", "y")[1] == list(map(close_to, [*values("i_ty", "digit"), floor.clip(0)]))
+    switch(page, "stamp", True)
+    assert drawn(page, "planes", side="y") == [list(map(close_to, values("i_ty", y))) for y in ("digit", "stamp")]
     step_back(page)
-    assert drawn(page, "depths", "depth", "y") == [[[5, 6]], [[1, 1.5], [0.9, 0.4]], [[0.1, 0.1]]]
-    assert titles(page, "depths")[2] == "I(T;Y | main target) (bits), Y = $stamp, step 1"
-    assert "epoch" not in page.inner_text("main").lower()
-    numbers = pd.read_csv(saved(page, page.locator("#download")), keep_default_na=False)
-    columns = ["epoch", "layer", "estimator", "quantity", "target", "value"]
-    assert sorted(numbers[columns].values.tolist()) == sorted(two_targets.to_frame()[columns].values.tolist())
+    across, up, given = drawn(page, "depths", "depth", "y")
+    assert (len(across), up) == (1, [close_to(values("i_ty", y)[:, -2]) for y in ("digit", "stamp")])
+    assert given == [close_to(values("i_ty_conditional", "stamp")[:, -2])]
+    assert titles(page, "depths")[2] == "I(T;Y | main target) (bits), Y = stamp, epoch 3"
+
+    numbers = pd.read_csv(saved(page, page.locator("#download")), keep_default_na=False).query("quantity != 'loss'")
+    keys = ["epoch", "layer", "estimator", "quantity", "target"]
+    ours, theirs = (one.sort_values(keys) for one in (numbers, frame.query("quantity != 'i_ty_chance'")))
+    assert ours[[*keys, "saturated"]].values.tolist() == theirs[[*keys, "saturated"]].values.tolist()
+    assert ours.value.tolist() == close_to(theirs.value)
 
 
 def test_one_measurement_of_many_long_names_is_shown_against_depth_first(show, written):

@@ -1,8 +1,25 @@
 import pytest
 
-from lightning_mi import figures
+from lightning_mi import History, figures
 from lightning_mi.figures.series import FLOOR_NAME
+from lightning_mi.history import LayerReading, Value
 from tests.figures.test_figures import line, render, texts
+
+
+@pytest.fixture
+def two_targets():
+    """Two targets of different H(Y), and a loss that proves nothing at first."""
+    history = History()
+    history.describe("val", 256, 3.0, targets={"digit": 3.0, "$stamp": 1.0})
+    for epoch, floor in enumerate([-0.5, 1.0, 2.5]):
+        readings = {}
+        for depth, name in enumerate(["a", "b"]):
+            own = {("kernel", "i_xt"): Value(5 + depth), ("decoder", "i_ty"): Value(epoch + depth / 2)}
+            stamp = {("decoder", "i_ty"): Value(0.9 - depth / 2), ("decoder", "i_ty_conditional"): Value(epoch / 10)}
+            readings[name] = LayerReading(own, 3, further={"$stamp": LayerReading(stamp)})
+        readings["model"] = LayerReading({("loss", "i_ty_floor"): Value(floor)})
+        history.record(epoch, epoch, {"val": readings})
+    return history
 
 
 def lines(ax, label):
@@ -51,3 +68,9 @@ def test_what_the_loss_proves_is_a_labelled_line_and_no_layer(two_targets):
         assert FLOOR_NAME in texts(figure)
     for figure in plane, curves, depth, figures.grid(two_targets):
         assert not any(text.startswith("model") for text in texts(figure))
+
+
+def test_points_are_coloured_by_the_target(stamped):
+    for target, classes in (None, 10), ("stamp", 2):
+        figure = figures.points(stamped, "net.1", [4], target=target)
+        assert len([text for text in texts(figure) if text.startswith("class")]) == classes
