@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning_mi.history.selecting import Names
+from lightning_mi.quantities import FLOOR as FLOOR_KEY
 from lightning_mi.quantities import BITS, RESERVED_NAMES, declared, lineage
 
 ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
@@ -60,8 +61,8 @@ class Series(NamedTuple):
         return self.quantity.endswith(("_low", "_high")) or self.quantity in ("i_ty_chance", "i_ty_shuffled")
 
 
-# H(Y) less the model's own cross-entropy. It is filed under the layer "model", which is no layer of activations.
-FLOOR = Series("loss", "i_ty_floor")
+# H(Y) less the model's own cross-entropy. It is drawn as a line of its own, whichever layer it is filed under.
+FLOOR = Series(*FLOOR_KEY)
 FLOOR_NAME = "proved by the model's loss"
 
 

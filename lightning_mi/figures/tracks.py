@@ -49,7 +49,7 @@ class Track:
         self.clock = next(iter(runs.values())).clock
         shared = [key for key in self._tables[0].places if all(key in t.places for t in self._tables)]
         self._keys = [key for key in shared if key[1] != FLOOR]
-        self._floor = next((key for key in shared if key[1] == FLOOR), None)
+        self.floor_layer = next((layer for layer, series in shared if series == FLOOR), None)
         self.series = list(dict.fromkeys(series for _, series in self._keys))
 
     def layers(self, series: Series) -> list[str]:
@@ -81,7 +81,9 @@ class Track:
 
         It is below 0 where the model does worse than the classes' shares alone, and then proves nothing.
         """
-        return self.curve(*self._floor) if self._floor and (series is None or series.quantity == "i_ty") else None
+        if self.floor_layer is None or (series and series.quantity != "i_ty"):
+            return None
+        return self.curve(self.floor_layer, FLOOR)
 
     def loss(self) -> Curve | None:
         """The training loss, if every run recorded it."""

@@ -214,7 +214,7 @@ def test_targets_and_what_the_loss_proves(show, stamped):
         rows = frame.query("quantity == @quantity and target == @target and estimator in ('decoder', 'loss')")
         return np.array([rows[rows.layer == layer].value for layer in layers])
 
-    (floor,) = values("i_ty_floor", "digit", ["model"])
+    (floor,) = values("i_ty_floor", "digit", ["net.5"])
     assert page.locator("#layers label").all_text_contents() == ["net.1", "net.5"]
     assert f"proved by the model's loss: {floor[-1]:.2f}" in page.text_content("#planes .plot")
     assert drawn(page, "curves", "curve", "y")[1] == list(map(close_to, [*values("i_ty", "digit"), floor.clip(0)]))

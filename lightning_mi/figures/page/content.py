@@ -135,7 +135,7 @@ def _values(track: Track, layers: list[str], widen: Widen, *, is_main: bool) -> 
         "ceilings": {str(series): track.ceiling(series) for series in own},
         "curves": {str(series): _curves(track, series, layers) for series in own},
         "radii": _radii(track, own, layers, widen),
-        "floor": floor and _curve(floor),
+        "floor": floor and _curve(floor) | {"cell": escape(track.floor_layer or "")},
     }
 
 

@@ -59,7 +59,7 @@ function* rowsOf(track, series, isAtSlider) {
   }
   if (series === LOSS) return yield* rows(LOSS, "", main.loss, main.loss);
   for (const layer of layersOf(track, series)) yield* rows(series, data.layers[layer].cell, curvesOf(track, series)[layer]);
-  if (series.hasFloor && track.floor) yield* rows(FLOOR, "model", track.floor);
+  if (series.hasFloor && track.floor) yield* rows(FLOOR, track.floor.cell, track.floor);
 }
 
 function saveNumbers(chart) {
