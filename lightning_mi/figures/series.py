@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning_mi.history.selecting import Names
-from lightning_mi.quantities import FLOOR as FLOOR_KEY
 from lightning_mi.quantities import BITS, RESERVED_NAMES, declared, lineage
+from lightning_mi.quantities import FLOOR as FLOOR_KEY
 
 ABOUT_INPUT = ("i_xt", "log_clusters", "cluster_entropy", "i_xt_lower", "i_xt_given_y")
 CLUSTER_PROXIES = ("log_clusters", "cluster_entropy")

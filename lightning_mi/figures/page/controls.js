@@ -66,7 +66,7 @@ function showFindings() {
     const list = (some) => element("ul", {}, ...some.map(findingItem));
     const rest = every.length > first && element("details", {}, element("summary", {}, `${every.length - first} more`), list(every.slice(first)));
     const heading = element("h2", {}, `Findings for ${data.sources[source].name}`);
-    return element("div", {}, heading, every.length ? list(every.slice(0, first)) : "Nothing stands out.", rest || "");
+    return element("div", {}, heading, every.length ? list(every.slice(0, first)) : "There are none. Saturated values count as no evidence.", rest || "");
   });
   byId("findings").replaceChildren(...summaries);
 }
