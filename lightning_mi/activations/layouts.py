@@ -75,7 +75,7 @@ class Cover(NamedTuple):
         kind: The cells are "scaled" to the same extent, or have the same size and line up at the "start", "centre" or
             "end". "patches" are a picture's cells as one sequence, and "picked" is the input of a loss.
         axes: Which of the layer's position axes these are.
-        extra: How many other tokens stand before the patches.
+        extra: How many other tokens stand before the patches, or if negative after them.
     """
 
     kind: Literal["scaled", "start", "centre", "end", "patches", "picked"]

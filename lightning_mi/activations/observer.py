@@ -100,9 +100,9 @@ class Observer:
         lines = [f"layers (units): {', '.join(f'{name} ({width})' for name, width in self.widths.items())}"]
         if plan.positions:
             lines.append(
-                "a row is one position, and those of one sample are held out together. Padding"
-                f"{', the first position, which is an attention sink,' * plan.positions.is_causal} and positions that "
-                "the loss ignores are left out. Pass rows='samples' for one row a sample."
+                "a row is one position, and those of one sample are held out together. Padding and what the loss "
+                f"ignores are left out{', and so is the first position, an attention sink' * plan.positions.is_causal}"
+                ". Pass rows='samples' for one row a sample."
             )
         elif self._no_positions:
             lines.append(f"a row is one sample and not one position, since {self._no_positions}")

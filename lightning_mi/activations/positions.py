@@ -117,7 +117,7 @@ def covering(cover: Cover, places: torch.Tensor, shape: tuple[int, ...], own: tu
     """
     sides = [own[axis] for axis in cover.axes]
     if cover.kind == "patches":
-        count = sides[0] - cover.extra
+        count = sides[0] - abs(cover.extra)
         sides = [round(side * (max(count, 0) / math.prod(shape)) ** (1 / len(shape))) for side in shape]
         if not 0 < count == math.prod(sides):
             return None
@@ -130,7 +130,7 @@ def covering(cover: Cover, places: torch.Tensor, shape: tuple[int, ...], own: tu
     if cover.kind != "patches":
         return cells
     strides = torch.tensor([math.prod(sides[axis + 1 :]) for axis in range(len(sides))], device="cpu")
-    return cover.extra + (cells * strides[:, None]).sum(0, keepdim=True)
+    return max(cover.extra, 0) + (cells * strides[:, None]).sum(0, keepdim=True)
 
 
 def located(grid: Grid, cover: Cover, cells: Cells) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:

@@ -11,6 +11,7 @@ from lightning_mi.estimators.arguments import freeze, positive, whole
 from lightning_mi.estimators.cells import cell_quantities
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.sinks import is_outweighed
 
 _WIDTH = 0.07
 _BINS = 30
@@ -61,6 +62,10 @@ class BinningEstimator(Estimator):
                 raise ValueError(f"range must be (low, high), finite and with low < high, not {range!r}.")
             range = float(range[0]), float(range[1])
         freeze(self, width=width, bins=bins, range=range, adaptive=bool(adaptive), name=name or "binning")
+
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the bins follow a range that a few rows of huge norm have set."""
+        return self.bins is not None and self.range is None and not self.adaptive and is_outweighed(layer.whole)
 
     def estimate(self, layer: Layer) -> dict[str, float]:
         """Memory is a block of columns at a time, and never depends on binsᵈ."""

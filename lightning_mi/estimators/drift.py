@@ -9,6 +9,7 @@ from lightning_mi.estimators.arguments import freeze
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
 from lightning_mi.estimators.reference import Reference, centred_products
+from lightning_mi.estimators.sinks import is_outweighed
 
 
 @dataclass(frozen=True, init=False)
@@ -40,6 +41,10 @@ class DriftEstimator(Estimator):
         if not reference.given:
             reference.keep(layer.t, layer.device)
         return {"size": reference.size} if reference.size else None
+
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the value is that of a few rows of huge norm."""
+        return is_outweighed(layer)
 
     def estimate(self, layer: Layer, size: float = 0.0) -> dict[str, float]:
         """Time is O(n²d) up to 2,048 rows."""

@@ -8,6 +8,7 @@ import numpy as np
 from lightning_mi.estimators.arguments import freeze
 from lightning_mi.estimators.layer import Layer
 from lightning_mi.estimators.protocol import Estimator
+from lightning_mi.estimators.sinks import is_outweighed
 
 
 @dataclass(frozen=True, init=False)
@@ -15,7 +16,8 @@ class SpectrumEstimator(Estimator):
     """`effective_rank` = exp(−Σ pᵢ ln pᵢ) in dimensions, where p is the singular values divided by their sum.
 
     The activations are not centred, so a constant layer reads 1, and a layer of zeros 0. The value is at most the
-    smaller of n and d. It is saturated above 95% of n, where it shows the sample size.
+    smaller of n and d. It is saturated above 95% of n, where it shows the sample size, and where a few rows of huge
+    norm outweigh the rest.
 
     Args:
         name: "spectrum" if None.
@@ -30,6 +32,10 @@ class SpectrumEstimator(Estimator):
 
     def __init__(self, *, name: str | None = None):
         freeze(self, name=name or "spectrum")
+
+    def hangs(self, layer: Layer) -> bool:
+        """Whether the value is that of a few rows of huge norm."""
+        return is_outweighed(layer)
 
     def estimate(self, layer: Layer) -> dict[str, float]:
         """Time is O(nd · min(n, d))."""

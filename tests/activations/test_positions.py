@@ -293,15 +293,23 @@ def test_pixels_and_the_cells_that_cover_them(loss):
     assert "the cell that covers each row's position: down" in said
 
 
-def test_patches_after_a_class_token_and_scores_that_the_step_enlarges():
+def test_maps_that_lose_their_borders_line_up_at_the_centre():
+    model, images = nn.Sequential(nn.Conv2d(1, 4, 1), nn.Tanh(), nn.Conv2d(4, 3, 3)), torch.randn(COUNT, 1, 24, 24)
+    step = lambda model, batch: F.cross_entropy(model(batch[0])[..., 7:-7, 7:-7] + 0, batch[1])  # noqa: E731
+    observation, _ = observe(model, step, batches_of(images, PIXELS), "1")
+    assert_rows(observation, {"1": model[:2](images)[..., 8:-8, 8:-8].movedim(1, -1)}, PIXELS, PIXELS >= 0)
+
+
+@pytest.mark.parametrize("extra", [(1, 0), (0, 3)])
+def test_patches_beside_other_tokens_and_scores_that_the_step_enlarges(extra):
     model = nn.ModuleDict(
         {"cut": nn.Conv2d(1, 6, 2, 2), "block": nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)}
         | {"head": nn.Conv2d(6, 3, 1)}
     ).eval()
 
     def layers(x):
-        tokens = model.block(F.pad(model.cut(x).flatten(2).mT, (0, 0, 1, 0)))
-        maps = tokens[:, 1:].mT.unflatten(2, (4, 4))
+        tokens = model.block(F.pad(model.cut(x).flatten(2).mT, (0, 0, *extra)))
+        maps = tokens[:, extra[0] : extra[0] + 16].mT.unflatten(2, (4, 4))
         return maps, F.interpolate(model.head(maps), size=8, mode="bilinear")
 
     step = lambda _, batch: F.cross_entropy(layers(batch[0])[1], batch[1])  # noqa: E731

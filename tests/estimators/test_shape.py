@@ -8,7 +8,16 @@ from scipy.stats import entropy
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import NearestNeighbors
 
-from lightning_mi import IntrinsicDimensionEstimator, Layer, NeuralCollapseEstimator, SpectrumEstimator, measure
+from lightning_mi import (
+    BinningEstimator,
+    DriftEstimator,
+    IntrinsicDimensionEstimator,
+    KernelEstimator,
+    Layer,
+    NeuralCollapseEstimator,
+    SpectrumEstimator,
+    measure,
+)
 from lightning_mi.estimators.suite import Suite
 from tests.support.clouds import CLOUDS
 
@@ -97,3 +106,13 @@ def test_nc1_at_its_limits():
     assert one(NeuralCollapseEstimator, rng.normal(size=(300, 5)), y)["saturated"]
     assert one(NeuralCollapseEstimator, np.arange(300) // 4 % 2, y)["saturated"]
     assert one(NeuralCollapseEstimator, points) == {}
+
+
+def test_values_that_hang_on_a_few_rows_of_huge_norm_are_marked():
+    t = np.random.default_rng(0).normal(size=(400, 30))
+    sunk = t + 300 * np.outer(np.arange(400) < 8, np.arange(30) == 0)
+    estimators = [SpectrumEstimator(), DriftEstimator(), BinningEstimator(bins=2), KernelEstimator()]
+    plain, marked = (measure(rows[:, :6], estimators=estimators, reference=t) for rows in (t, sunk))
+    assert marked["spectrum"]["effective_rank"] < plain["spectrum"]["effective_rank"] / 2
+    assert [plain[name]["saturated"] for name in plain] == [0] * 4
+    assert [marked[name]["saturated"] for name in marked] == [1] * 4

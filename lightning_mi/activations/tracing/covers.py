@@ -13,10 +13,12 @@ from lightning_mi.activations.reader import Route
 from lightning_mi.activations.tracing.bench import Bench, signs
 from lightning_mi.resources import is_out_of_memory
 
-# How much more the covered positions must change than the others. The cell of a deep map reaches far, and a trained
-# translator attends along the diagonal to an encoder whose positions are not its own.
-_MAP_CONTRAST, _SEQUENCE_CONTRAST, _FOREIGN_CONTRAST = 1.0, 1.5, 10.0
-# Tokens that may stand before a picture's patches, such as a class token and registers.
+# How much more the covered positions of a sequence must change than the others. A trained translator attends along the
+# diagonal to an encoder whose positions are not its own.
+_CONTRAST, _FOREIGN_CONTRAST = 2.5, 10.0
+# How much better a later cover must be than an earlier one. Neighbouring cells of a map change about alike.
+_SEQUENCE_MARGIN, _MAP_MARGIN = 1.25, 2.0
+# Tokens that may stand beside a picture's patches, such as a class token and registers.
 _MOST_EXTRA = 8
 
 
@@ -55,7 +57,7 @@ def find_cover(
     if is_joined and (tap.layout != witness.layout or own.shape != before.shape):
         return None
     options = list(_options(own, before.shape))
-    if not options or tap.spot == witness.spot:
+    if not options or tap.spot == witness.spot or (len(options) == 1 and len(options[0].axes) > 1):
         return next(iter(options), None)
     cells = _late_cells(before)
     # One pass serves all the covers along the same axes.
@@ -73,10 +75,11 @@ def find_cover(
         )
         for cover in options
     }
-    least = _MAP_CONTRAST if len(before.shape) > 1 else _FOREIGN_CONTRAST if is_foreign else _SEQUENCE_CONTRAST
-    # Neighbouring cells of a map change about alike, so a later option must be clearly better than an earlier one.
-    best = next(cover for cover in options if contrasts[cover] >= max(contrasts.values()) / 1.25)
-    return best if contrasts[best] > least else None
+    margin = _MAP_MARGIN if len(before.shape) > 1 else _SEQUENCE_MARGIN
+    best = next(cover for cover in options if contrasts[cover] >= max(contrasts.values()) / margin)
+    # The cell of a map covers its part of the picture, however far it reaches.
+    is_map = len(best.axes) > 1 or (best.kind == "patches" and not is_foreign)
+    return best if is_map or contrasts[best] > (_FOREIGN_CONTRAST if is_foreign else _CONTRAST) else None
 
 
 def is_causal(bench: Bench, route: Route, start: Tap, end: Tap, known: Mapping[Spot, Sketch], *, attends: bool) -> bool:
@@ -103,11 +106,15 @@ def _options(own: Sketch, shape: tuple[int, ...]) -> Iterator[Cover]:
         return
     choices = list(itertools.combinations(range(len(own.shape)), len(shape)))
     for axes in sorted(choices, key=lambda axes: tuple(own.shape[axis] for axis in axes) != shape):
-        is_alike = tuple(own.shape[axis] for axis in axes) == shape
-        yield from (Cover(kind, axes) for kind in (["start"] if is_alike else ["scaled", "start", "centre", "end"]))  # type: ignore[arg-type]
+        sides = tuple(own.shape[axis] for axis in axes)
+        # A border may have been cut off or added, and no layer gains a third of its size so.
+        is_cropped = all(4 * side > 3 * other for side, other in zip(sides, shape, strict=True))
+        yield Cover("start" if sides == shape else "scaled", axes)
+        if sides != shape and is_cropped:
+            yield from (Cover("start", axes), Cover("centre", axes), Cover("end", axes))
     if len(own.shape) == 1 < len(shape):
         corner = torch.zeros(len(shape), 1, dtype=torch.int64, device="cpu")
-        covers = (Cover("patches", (0,), extra) for extra in range(_MOST_EXTRA + 1))
+        covers = (Cover("patches", (0,), extra) for extra in range(_MOST_EXTRA, -_MOST_EXTRA - 1, -1))
         yield from (cover for cover in covers if covering(cover, corner, shape, own.shape) is not None)
 
 

@@ -46,8 +46,8 @@ def by_split(data: Any) -> dict[str, Any] | None:
             inputs, labels = value
             if len(inputs) < 2:
                 raise ValueError(f"data has {len(inputs)} samples. Give at least 2.")
-            if labels is not None:
-                partial_codes(labels, len(inputs))
+            if labels is not None and (shape := np.shape(labels))[:1] != (len(inputs),):
+                raise ValueError(f"There are {len(inputs)} samples but labels of shape {tuple(shape)}. Give one each.")
         elif _is_array(value) or not (
             value in ("train", "val") if isinstance(value, str) else isinstance(value, Dataset | Iterable)
         ):
