@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from tqdm import tqdm
 from lightning_mi.callback import InformationPlaneCallback
 from lightning_mi.datasets import szt
 
-DEFAULT_EPOCHS = 1200
+DEFAULT_EPOCHS = 400
 _WIDTHS = (12, 10, 7, 5, 4, 3, 2)
-# Five times the published rate, which brings compression within the demo's time.
-_RATE = 2e-3
+# Over ten times the published rate, which brings compression within the demo's time.
+_RATE = 5e-3
+_MEASUREMENTS = 40
 
 
 def run_demo(epochs: int = DEFAULT_EPOCHS, logdir: str | Path = "lightning_logs", **options: Any) -> Path:
@@ -34,6 +36,9 @@ def run_demo(epochs: int = DEFAULT_EPOCHS, logdir: str | Path = "lightning_logs"
     # Whole batches at once: row by row, loading would outlast the training.
     batches = BatchSampler(RandomSampler(train), 256, drop_last=False)
     loader = DataLoader(TensorDataset(inputs[train], labels[train]), batch_size=None, sampler=batches)
+    if epochs > _MEASUREMENTS:
+        # An epoch of this network is ten times shorter than a measurement.
+        options.setdefault("every_n_epochs", math.ceil(epochs / _MEASUREMENTS))
     logger = TensorBoardLogger(Path(logdir), name="", default_hp_metric=False)
     trainer = Trainer(
         max_epochs=epochs,

@@ -9,6 +9,7 @@ import mlflow
 import pandas as pd
 import pytest
 import torch
+import wandb
 from lightning.pytorch import loggers
 from lightning.pytorch.callbacks import EarlyStopping
 from PIL import Image
@@ -16,7 +17,6 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from wandb.proto.wandb_internal_pb2 import Record
 
-import wandb
 from lightning_mi import BinningEstimator, DBSCANEstimator, DecoderEstimator, KernelEstimator, Tracker, huggingface
 from tests.integrations.test_huggingface import train
 from tests.support.models import SharedActivation
