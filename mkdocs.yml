@@ -27,6 +27,7 @@ nav:
   - reading.md
   - Guides:
       - trained.md
+      - attributes.md
       - figures.md
       - loops.md
       - analysis.md

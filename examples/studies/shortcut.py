@@ -1,7 +1,8 @@
 """A shortcut: digits with a stamp that mostly agrees with them. Which layers take up the stamp, and when?
 
-The stamp is a small dot at one of ten places along the top edge. One network trains on stamps that agree with the digit
-nine times in ten, and a control on random stamps. Both are measured on the same test images, whose stamps mostly agree.
+The stamp is a small dot at one of ten places above the image. One network trains on stamps that agree with the
+digit nine times in ten, and a control on random stamps. Both are measured on the same test images, whose stamps mostly
+agree.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from examples.studies.digits import digit_images
 from examples.studies.training import accuracy, shuffled, train
 from examples.szt import Rows
 from lightning_mi import DecoderEstimator, History, InformationPlaneCallback
-from lightning_mi.discrete import conditional_entropy
 
 # How often the stamp agrees with the digit in training. One time in ten is chance.
 AGREEMENTS = {"shortcut": 0.9, "control": 0.1}
@@ -45,7 +45,7 @@ QUICK = Settings(quick=True, widths=(32, 10), epochs=12, rate=0.5, seeds=1)
 
 
 def stamped(rows: Rows, agreement: float, seed: int) -> tuple[Rows, torch.Tensor]:
-    """The images under a new top edge that holds the stamp, and each stamp's place."""
+    """The flattened images under a strip that holds the stamp, and each stamp's place."""
     generator, (count, _, side) = torch.Generator().manual_seed(seed), rows.inputs.shape
     wrong = (rows.labels + torch.randint(1, 10, (count,), generator=generator)) % 10
     stamps = torch.where(torch.rand(count, generator=generator) < agreement, rows.labels, wrong)
@@ -76,7 +76,6 @@ def run(folder: Path, agreement: float, seed: int, images: tuple[Rows, Rows], se
         lambda: {
             "accuracy": accuracy(network, test),
             "accuracy_on_random_stamps": accuracy(network, crossed),
-            "stamp_entropy_given_digit": conditional_entropy(stamps, test.labels),
         },
         epochs=settings.epochs,
         checkpoint_every=5,
@@ -97,6 +96,8 @@ def draw(means: pd.Series) -> Figure:
             ax.spines[["top", "right"]].set_visible(False)
         row[0].set_ylabel(f"{name.capitalize()}: stamps agree {agreement:.0%}\nInformation (bits)")
     for ax in panels[-1]:
+        ticks = [0, *(10**power for power in range(1, len(str(curves.index[-1]))))]
+        ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
         ax.set(xlabel="Step", xlim=(0, None), ylim=(-0.02, None))
     panels[0, 0].legend(title="Layer", frameon=False)
     return figure

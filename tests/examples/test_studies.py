@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.image import imread
 
-from examples.studies import generalisation, mnist, szt
+from examples.studies import generalisation, mnist, shortcut, szt
 from lightning_mi import History
 
 
@@ -67,6 +67,17 @@ def test_generalisation(tmp_path):
     expected = values[:, "train", "kernel", "i_xt_given_y"].corr(runs.gap, method="spearman")
     assert correlations.rho["train", "i_xt_given_y", "kernel"] == pytest.approx(expected)
     assert in_colour(tmp_path / "plane.png")
+
+
+def test_shortcut(tmp_path):
+    shortcut.main(["--quick", "--out", str(tmp_path)])
+    runs, ends = table(tmp_path, "runs", 2), table(tmp_path, "summary", 4).end
+    loss = runs.accuracy - runs.accuracy_on_random_stamps
+    assert abs(loss["control", 0]) < 0.03 < 0.08 < loss["shortcut", 0]
+    assert ends["control", "stamp", "i_ty", "net.2"] > 2
+    assert ends["control", "stamp", "i_ty_conditional", "net.2"] < 0.05
+    assert ends["shortcut", "stamp", "i_ty_conditional", "net.2"] > 0.2
+    assert in_colour(tmp_path / "curves.png")
 
 
 def test_pretrained(tmp_path):
