@@ -143,7 +143,8 @@ class SimSiam(Task):
 
     def __init__(self, encoder: nn.Module, recipe: "Recipe") -> None:
         super().__init__(encoder, recipe)
-        self.predictor = nn.Sequential(nn.Linear(32, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 32))
+        width = self.head[3].out_features
+        self.predictor = nn.Sequential(nn.Linear(width, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, width))
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         z = self(view(batch[0].repeat(2, 1, 1, 1)))
@@ -172,6 +173,31 @@ class Contrastive(Task):
         return (self.recipe.weight * scores.logsumexp(1) - scores.diag()).mean()
 
 
+class SelfDistillation(Task):
+    """DINO with the student as its own teacher. `weight` is the share of the batch's mean that centring takes away."""
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        student, teacher = self(view(batch[0].repeat(2, 1, 1, 1))).chunk(2)
+        teacher = (teacher - self.recipe.weight * teacher.mean(0)).detach()
+        return -((teacher / 0.04).softmax(1) * (student / 0.1).log_softmax(1)).sum(1).mean()
+
+
+class Triplets(Task):
+    """Each sample's farthest classmate against its nearest stranger, which is known to collapse."""
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        z, same = self(batch[0]), batch[1][:, None] == batch[1]
+        distances = torch.cdist(z, z)
+        return ((distances * same).amax(1) - (distances + 1e6 * same).amin(1) + 0.2).relu().mean()
+
+
+class BarlowTwins(Task):
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        a, b = (F.batch_norm(z, None, None, training=True) for z in self(view(batch[0].repeat(2, 1, 1, 1))).chunk(2))
+        errors = (a.T @ b / len(a) - torch.eye(a.shape[1])).square()
+        return errors.trace() + 0.02 * errors.sum()
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How to train one run.
@@ -198,12 +224,20 @@ class Recipe:
     labelled: bool = True
 
 
-def _projector() -> nn.Sequential:
-    return nn.Sequential(nn.Linear(FEATURES, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 32))
+def _projector(width: int = 32) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(FEATURES, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, width))
 
 
 def _normalised_projector() -> nn.Sequential:
     return _projector().append(nn.BatchNorm1d(32, affine=False))
+
+
+def _third(digits: Tensor) -> Tensor:
+    return digits / 3
+
+
+def _four(digits: Tensor) -> Tensor:
+    return digits % 4
 
 
 def _parity(digits: Tensor) -> Tensor:
@@ -235,14 +269,25 @@ RECIPES = {
     "Noisy labels, not memorised": Recipe("", Classifier, partial(head, 64, 2), decay=2e-3, target=_parity, wrong=0.5),
     "Bottleneck of two units": Recipe("", Classifier, partial(head, 2, 32, 10, activation=nn.Tanh)),
     "Sigmoids, of low rank at first": Recipe("", Classifier, partial(head, 32, 32, 10, activation=nn.Sigmoid)),
-    "Regression on one number": Recipe(
-        "", Regressor, partial(head, 64, 1), decay=2e-3, target=lambda digits: digits / 3
-    ),
+    "Regression on one number": Recipe("", Regressor, partial(head, 64, 1), decay=2e-3, target=_third),
     "SimSiam": Recipe("", SimSiam, _normalised_projector, weight=1),
     "VICReg": Recipe("", VICReg, _EMBEDDING, weight=2, labelled=False),
     "Contrastive loss": Recipe("", Contrastive, _EMBEDDING, weight=1),
     "VAE": Recipe("", Variational, _IMAGE, weight=0.2),
     "Autoencoder": Recipe("", Autoencoder, _IMAGE, labelled=False),
+}
+# The tuning set has none of these.
+NEW_RECIPES = {
+    "Wide SimSiam without stop-gradient": Recipe("collapse", SimSiam, partial(_projector, 256)),
+    "Self-distillation without centring": Recipe("collapse", SelfDistillation, _EMBEDDING),
+    "Hardest triplets, noisy labels": Recipe("collapse", Triplets, _EMBEDDING, wrong=0.5),
+    "A third of the labels wrong": Recipe("memorisation", Classifier, partial(head, 128, 10), wrong=0.3, **_SMALL),
+    "Regression on noise": Recipe("memorisation", Regressor, partial(head, 128, 1), target=_third, wrong=1, **_SMALL),
+    "Neural collapse, four classes": Recipe(
+        "", Classifier, partial(head, 64, 64, 4), weight=0.1, decay=5e-4, steps=1200, rows=4096, target=_four
+    ),
+    "One rare class": Recipe("", Classifier, partial(head, 64, 1), target=lambda digits: (digits == 0).long()),
+    "Barlow Twins": Recipe("", BarlowTwins, _EMBEDDING, labelled=False),
 }
 
 

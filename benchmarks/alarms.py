@@ -16,16 +16,17 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from benchmarks.alarm_runs import RECIPES, run
+from benchmarks.alarm_runs import NEW_RECIPES, RECIPES, run
 from benchmarks.timing import use_one_thread
 from lightning_mi import History, diagnose
 from lightning_mi.diagnosis import CollapseWatch
 from lightning_mi.history import LayerReading, Value
 
-# Each encoder's first seed. The rules were chosen on the tuning set alone.
+EVERY_RECIPE = RECIPES | NEW_RECIPES
+# The recipes, and each encoder's first seed. No rule was chosen on the held-out set.
 SETS = {
-    "tuning": {"relu": 0, "tanh": 100},
-    "held-out": {"convolutional": 1000, "residual": 1100, "normalised": 1200},
+    "tuning": (RECIPES, {"relu": 0, "tanh": 100}),
+    "held-out": (EVERY_RECIPE, {"convolutional": 1000, "residual": 1100, "normalised": 1200}),
 }
 
 
@@ -68,7 +69,7 @@ def stored(folder: Path, recipe: str, encoder: str, seed: int) -> tuple[History,
     place = folder / f"{recipe}, {encoder}"
     if not (place / "checks.json").exists():
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            history, checks = run(RECIPES[recipe], encoder, seed)
+            history, checks = run(EVERY_RECIPE[recipe], encoder, seed)
         history.save(place)
         (place / "checks.json").write_text(json.dumps(checks))
     return History.load(place), json.loads((place / "checks.json").read_text())
@@ -76,7 +77,7 @@ def stored(folder: Path, recipe: str, encoder: str, seed: int) -> tuple[History,
 
 def score(recipe: str, history: History, checks: dict[str, float]) -> dict[str, object]:
     """One run's line. It counts only if its checks confirm what its recipe was meant to give."""
-    fault, findings = RECIPES[recipe].fault, diagnose(history)
+    fault, findings = EVERY_RECIPE[recipe].fault, diagnose(history)
     alarms = {finding.kind for finding in findings if finding.is_alarm}
     live = {"collapse"} if announced(history) else set()
     return {
@@ -99,8 +100,8 @@ def main(argv: list[str] | None = None) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
 
-    encoders, lines = SETS[arguments.set], []
-    runs = [(name, encoder, seed + place) for encoder, seed in encoders.items() for place, name in enumerate(RECIPES)]
+    (recipes, encoders), lines = SETS[arguments.set], []
+    runs = [(name, encoder, seed + place) for encoder, seed in encoders.items() for place, name in enumerate(recipes)]
     for recipe, encoder, seed in tqdm(runs, unit="run", disable=None):
         history, checks = stored(arguments.folder / arguments.set, recipe, encoder, seed)
         lines.append(line := score(recipe, history, checks))

@@ -8,9 +8,11 @@ from lightning_mi.diagnosis.evidence import Evidence
 from lightning_mi.diagnosis.finding import Finding, bits, listed
 from lightning_mi.history import History
 
-# An effective rank is low under the first, and leaves no doubt under the second. It must have lost the third as a
-# share of its excess over 1.
-LOW_RANK, _POINT, _RANK_LOST = 2.0, 1.1, 0.75
+# An effective rank is low under 2. The many small directions of a wide layer add up, so there it is low under a
+# twentieth of its peak, up to 5.
+LOW_RANK, _LOW_SHARE, _LOW_IF_WIDE = 2.0, 0.05, 5.0
+# It leaves no doubt under 1.1. To have fallen, it must have lost three quarters of its excess over 1.
+_POINT, _RANK_LOST = 1.1, 0.75
 # A layer of fewer units is of low rank by design, and so are the layers that feed an output of fewer.
 _LEAST_WIDTH = 4
 # Shares of a layer's first scale.
@@ -36,6 +38,10 @@ class _Past:
     most_label: float = -math.inf
     rank: _Peak = field(default_factory=_Peak)
     since: tuple[float, str] | None = None
+
+    @property
+    def low_rank(self) -> float:
+        return min(max(LOW_RANK, _LOW_SHARE * self.rank.value), _LOW_IF_WIDE)
 
 
 class _Now(NamedTuple):
@@ -132,28 +138,25 @@ def _reasons(split: Evidence, layers: dict[str, _Now], pasts: dict[str, _Past], 
     most_label, last = max(past.most_label for past in pasts.values()), list(layers)[-1]
     model_works = floor > max(_LABEL_LOST * most_label, split.noise)
     has_few_classes = split.main is not None and split.targets[split.main] <= math.log2(_LEAST_WIDTH - 1)
-    reasons = {}
+    ends_low, reasons = layers[last].rank < pasts[last].low_rank, {}
     for layer, now in layers.items():
         past, width = pasts[layer], split.widths[layer]
         lost = now.label < min(_LABEL_LOST * past.most_label, past.most_label - 2 * split.noise)
         # A decoder can read the label from the last digits of a collapsed layer, but it does not come to read more.
-        learnt = now.label > max(_LABEL_HELD * most_label, split.noise) and (
-            has_few_classes or now.label > past.label + split.noise
-        )
-        fell = width >= _LEAST_WIDTH and now.rank < LOW_RANK and now.rank - 1 < (1 - _RANK_LOST) * (past.rank.value - 1)
-        reaches_output = (
-            lost if split.widths[last] < _LEAST_WIDTH else now.rank < _POINT or layers[last].rank < LOW_RANK
-        )
+        held = now.label > max(_LABEL_HELD * most_label, past.most_label - 2 * split.noise, split.noise)
+        works = model_works or (held and (has_few_classes or now.label > past.label + split.noise))
+        fell = now.rank < min(past.low_rank, 1 + (1 - _RANK_LOST) * (past.rank.value - 1))
+        reaches_output = lost if split.widths[last] < _LEAST_WIDTH else now.rank < _POINT or ends_low
         if past.scale > 0 and now.scale == 0:
             reasons[layer] = "it gives the same output for every input"
-        elif fell and past.rank.value > LOW_RANK and reaches_output and not (learnt or model_works):
+        elif fell and width >= _LEAST_WIDTH and past.rank.value > LOW_RANK and reaches_output and not works:
             reasons[layer] = (
                 f"its effective rank fell from {past.rank.value:.1f} at {past.rank.when} to {now.rank:.2f}, "
                 f"of {width:,} units"
             )
-        elif not past.is_from_start and is_point(split, layer, now.rank) and not (learnt or model_works):
+        elif not past.is_from_start and is_point(split, layer, now.rank) and not works:
             reasons[layer] = f"its effective rank is {now.rank:.2f}, of {width:,} units"
-        elif now.scale < (_SHRUNK if lost else _VANISHED) * past.scale and not (learnt or model_works):
+        elif now.scale < (_SHRUNK if lost else _VANISHED) * past.scale and not works:
             reasons[layer] = f"the distances between its samples shrank from {past.scale:.3g} to {now.scale:.3g}"
         if layer in reasons and lost:
             reasons[layer] += f", and I(T;Y) fell from {bits(past.most_label)} to {bits(now.label)} bits"

@@ -11,8 +11,10 @@ from lightning_mi.quantities import declared
 
 # The least fall that is called compression, in bits. A curve's wobble alone gives its peak a small lead.
 _LEAST_FALL = 0.25
+_MANY_INPUTS = 3.0
 _ABOUT_INPUT = ("i_xt", "log_clusters")
-_LABEL_KEPT = 0.75
+# Shares of a layer's peak.
+_LABEL_KEPT, _RANK_KEPT = 0.75, 0.1
 
 
 class _Fall(NamedTuple):
@@ -23,18 +25,17 @@ class _Fall(NamedTuple):
 def compression(split: Evidence) -> Finding | None:
     """The layer whose I(X;T) ends furthest below its peak, and whether the other estimators see that too."""
     quantity = next((one for one in _ABOUT_INPUT if split.current(one).layers), None)
-    if quantity is None:
+    if quantity is None or _may_be_collapsing(split):
         return None
     curves, labels = split.current(quantity), split.current("i_ty", split.main)
     falls, ranks = _falls(curves), split.current("effective_rank").latest()
-    # What is left of a layer must show that it has not collapsed: the label, or else several directions.
+    # What is left of a layer must show that it has not collapsed: the label, several directions, or else its size.
     holding = {layer for layer, value in labels.latest().items() if value > split.noise}
+    broad = {layer for layer, rank in ranks.items() if rank >= LOW_RANK} if ranks else _unshrunk(split, curves)
     fallen = [
         layer
         for layer, fall in falls.items()
-        if fall.bits >= _LEAST_FALL
-        and not _lost(labels, layer, split.noise)
-        and (layer in holding or ranks.get(layer, 0) >= LOW_RANK)
+        if fall.bits >= _LEAST_FALL and not _lost(labels, layer, split.noise) and layer in holding | broad
     ]
     if not fallen:
         return None
@@ -52,7 +53,25 @@ def compression(split: Evidence) -> Finding | None:
         text += f" {listed(rest)} compressed less."
     if level := [one.estimator for one in split.all_curves(quantity) if _is_level(one, layer)]:
         text += f" It depends on the estimator: {', '.join(level)} show{'s' * (len(level) == 1)} no such fall."
+    if not ranks and layer not in holding:
+        text += " Neither its effective rank nor its I(T;Y) is known, so a partial collapse would look the same."
     return Finding("compression", split.split, layer, float(split.epochs[peak]), text)
+
+
+def _may_be_collapsing(split: Evidence) -> bool:
+    """Whether the last layer has lost most of its rank, and is not at its best on the label either."""
+    ranks, labels = split.current("effective_rank"), split.current("i_ty", split.main)
+    for layer, rank in list(ranks.latest().items())[-1:]:
+        label = labels.layers.get(layer, np.array([np.nan]))
+        is_best = label[-1] > split.noise and label[-1] > np.nanmax(label) - split.noise
+        return rank < _RANK_KEPT * np.nanmax(ranks.layers[layer]) and not is_best
+    return False
+
+
+def _unshrunk(split: Evidence, curves: Curves) -> set[str]:
+    """The layers that still tell many inputs apart, and have kept half of their first scale."""
+    kept = {layer for layer, scales in split.curves("scale").layers.items() if scales[-1] > scales[0] / 2}
+    return {layer for layer, value in curves.latest().items() if value >= _MANY_INPUTS and layer in kept}
 
 
 def _falls(curves: Curves) -> dict[str, _Fall]:

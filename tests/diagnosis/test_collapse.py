@@ -27,6 +27,8 @@ def test_a_collapse_gives_its_layer_its_start_and_its_evidence_and_is_not_called
 COLLAPSED = {
     "while I(X;T) rises": {"z": {"rank": FALLING, "x": [0.2, 1, 1.5, 1.9]}},
     "with the label still in its last digits": {"z": {"rank": FALLING, "y": [2.4, 2.4, 2.4, 2.3]}},
+    "past the peak of the label": {"z": {"rank": FALLING, "y": [1.2, 1.85, 1.6, 1.45]}},
+    "a wide layer": {"z": {"rank": [400, 60, 9, 3.5], "width": 2048}},
     "dead units, without a rank": {"z": {"scale": [1, 3, 0, 0]}},
     "a dead head of one unit": {"z": {"scale": [1, 3, 0, 0], "rank": [1] * 4, "width": 1}},
     "vanishing": {"z": {"scale": [1, 0.1, 1e-2, 1e-5], "rank": FULL}},
@@ -40,6 +42,7 @@ HEALTHY = {
     "neural collapse": {"z": {"rank": [25, 15, 11, 9], "y": [2, 3, 3.2, 3.3]}},
     "a line that has learnt the label": {"z": {"rank": FALLING, "y": [1, 2, 2.4, 2.5]}},
     "what feeds a narrow head": {"z": {"rank": FALLING}, "out": {"rank": [1.5, 1.2, 1, 1], "width": 2}},
+    "what feeds a head of four": {"z": {"rank": [400, 60, 9, 4], "width": 512}, "out": {"rank": [3] * 4, "width": 4}},
     "three units": {"z": {"rank": [2.9, 2, 1.2, 1.05], "width": 3}, "out": {"rank": FULL}},
     "low from the start": {"z": {"rank": [1.05, 1.04, 1.02, 1.02]}},
     "a head that starts at zero": {"z": {"rank": [0, 0, 1.1, 1.5], "scale": [0, 0, 0.01, 0.1]}},
@@ -65,6 +68,13 @@ def test_a_pretrained_layer_that_keeps_two_classes_on_a_line_has_not_collapsed(w
     layers = {"z": {"rank": FALLING, "y": [0.95] * 4}}
     assert not collapses(written(entropy=1.0, val=layers))
     assert collapses(written(entropy=3.32, val=layers))
+
+
+def test_a_collapse_that_is_under_way_is_not_called_compression(written):
+    layers = {"z": {"rank": [48, 12, 3], "x": [7, 3, 1], "y": [1.2, 1.8, 1.55]}}
+    assert [finding.kind for finding in diagnose(written(val=layers))] == ["best_layer"]
+    layers["z"]["y"][-1] = 3
+    assert [finding.kind for finding in diagnose(written(val=layers))] == ["best_layer", "compression"]
 
 
 def test_every_split_must_show_it(written):

@@ -87,6 +87,13 @@ def test_without_labels_only_the_rank_can_tell_compression_from_collapse(written
     ]
 
 
+def test_without_labels_or_rank_a_layer_must_have_kept_its_size_and_the_doubt_is_stated(written):
+    [found] = diagnose(written(entropy=None, val={"z": {"x": [7, 4], "scale": [1, 2]}}))
+    assert "a partial collapse would look the same" in found.text
+    assert not diagnose(written(entropy=None, val={"z": {"x": [7, 4], "scale": [1, 0.2]}}))
+    assert not diagnose(written(entropy=None, val={"z": {"x": [7, 1], "scale": [1, 2]}}))
+
+
 def test_a_diverged_run_is_not_judged_by_its_last_good_values(written):
     lost = {"x": [7, 3, None, None], "y": [1, 3, None, None]}
     [found] = diagnose(written(val={"a": lost, "b": lost}))
