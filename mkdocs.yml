@@ -26,6 +26,7 @@ nav:
   - Quick start: index.md
   - reading.md
   - Guides:
+      - self-supervised.md
       - trained.md
       - attributes.md
       - figures.md
@@ -35,6 +36,7 @@ nav:
       - callback.md
       - estimators.md
       - choosing.md
+      - findings.md
       - supported.md
       - performance.md
       - formats.md

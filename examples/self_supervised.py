@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_mi import History, InformationPlaneCallback
+from lightning_mi import History, InformationPlaneCallback, diagnose
 from lightning_mi.datasets import mnist
 
 EPOCHS, BATCH_SIZE, RATE = 8, 128, 3e-3
@@ -69,15 +69,19 @@ def picture(histories: dict[str, History]) -> Figure:
     figure = Figure(figsize=(8, 2.9), layout="constrained")
     loss, rank, label = figure.subplots(1, 3, sharex=True)
     for (name, history), colour in zip(histories.items(), ("#0072B2", "#D55E00"), strict=True):
-        loss.plot("step", "loss", "o-", data=history.loss_frame(), color=colour, markersize=3, label=name)
+        loss.plot("step", "loss", "o-", data=history.loss_frame(), color=colour, markersize=3, clip_on=False, label=name)
         frame = history.to_frame().query("layer == 'projector'")
         for ax, estimator, quantity in (rank, "spectrum", "effective_rank"), (label, "decoder", "i_ty"):
             curve = frame[(frame.estimator == estimator) & (frame.quantity == quantity)]
-            ax.plot(curve.step, curve.value, "o-", color=colour, markersize=3)
+            ax.plot(curve.step, curve.value, "o-", color=colour, markersize=3, clip_on=False)
+        for epoch in (finding.epoch for finding in diagnose(history) if finding.kind == "collapse"):
+            rank.axvline(step := dict(history.moments)[epoch], color=colour, linestyle=":")
+            rank.text(step, 0.9, " collapsed", color=colour, transform=rank.get_xaxis_transform())
     titles = "Training loss", "Effective rank, of 64 units", "Bits about the digit, of 3.32"
     for ax, title in zip((loss, rank, label), titles, strict=True):
         ax.set_title(title, fontsize=10)
         ax.set_xscale("symlog", linthresh=2, linscale=0.3)
+        ax.set_xticks([0, 10, 100, 1000], ["0", "10", "100", "1,000"])
         ax.set(xlabel="Step", xlim=(0, None))
         ax.spines[["top", "right"]].set_visible(False)
     rank.set_ylim(0)

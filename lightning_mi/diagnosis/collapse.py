@@ -170,7 +170,7 @@ def _finding(split: Evidence, reasons: dict[str, str], pasts: dict[str, _Past]) 
     epoch, when = began[first]
     text = f"Layer {first!r} has been collapsed since {when}{split.where}: {reasons[first]}."
     if others := [layer for layer in reasons if layer != first]:
-        text += f" So {'is' if len(others) == 1 else 'are'} {listed(others)}."
+        text += f" {listed(others)} {'has' if len(others) == 1 else 'have'} collapsed too."
     if split.steps[-1] < _FIRST_STEPS:
         text += " It is early, and a network that first learns the mean of its targets can look so for a while."
     return Finding("collapse", split.split, first, epoch, text)

@@ -18,7 +18,7 @@ def test_a_collapse_gives_its_layer_its_start_and_its_evidence_and_is_not_called
     assert (collapse.kind, collapse.split, collapse.layer, collapse.epoch) == ("collapse", "val", "z", 2)
     assert collapse.text == (
         "Layer 'z' has been collapsed since epoch 2: its effective rank fell from 25.0 at epoch 0 to 1.02, of 32 "
-        "units, and I(T;Y) fell from 2.10 to 0.40 bits. So is 'p'."
+        "units, and I(T;Y) fell from 2.10 to 0.40 bits. 'p' has collapsed too."
     )
     assert collapse.is_alarm
     assert (best.kind, best.layer, best.is_alarm) == ("best_layer", "body", False)

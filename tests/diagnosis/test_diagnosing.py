@@ -1,8 +1,14 @@
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from scipy.stats import entropy
+from torch import nn
+from torch.utils.data import TensorDataset
 
-from lightning_mi import History, diagnose
+from lightning_mi import DecoderEstimator, History, diagnose, profile
 
 
 def said(history, kind):
@@ -115,3 +121,24 @@ def test_an_empty_history_a_stored_one_of_format_1_and_a_folder():
     assert [one.layer for one in said(history, "best_layer")] == [final.layer[final.value.idxmax()]]
     with pytest.raises(TypeError, match=r"History\.load"):
         diagnose(folder)
+
+
+def test_an_attribute_is_what_a_layer_holds_beyond_the_label():
+    """The shade follows the class in nine rows of ten, and only the first layer sees where it does not."""
+    torch.manual_seed(0)
+    classes = torch.randint(2, (600,))
+    shades = torch.where(torch.rand(600) < 0.9, classes, 1 - classes)
+    inputs = torch.stack([classes, shades], 1) + 0.1 * torch.randn(600, 2)
+    model = nn.Sequential(nn.Linear(2, 6), nn.Linear(6, 1, bias=False))
+    model[1].weight.data = torch.linalg.pinv(model[0].weight.detach())[:1]
+    options = {"labels": {"class": 1, "shade": 2}, "forward": lambda module, batch: module(batch[0])}
+    history = profile(model, TensorDataset(inputs, classes, shades), estimators=DecoderEstimator(), **options)
+    found, *best = diagnose(history)
+    assert (found.kind, found.layer, found.target, found.is_alarm) == ("attribute", "0", "shade", False)
+    left = (entropy(np.unique(2 * classes + shades, return_counts=True)[1]) - entropy(classes.bincount())) / np.log(2)
+    assert float(re.search(r"holds (\S+) bits about 'shade' beyond", found.text)[1]) == pytest.approx(left, abs=0.05)
+    assert "In the later '1' it is down to 0.0" in found.text
+    assert "does not show that the model relies on it" in found.text
+    assert [(one.kind, one.target) for one in best] == [("best_layer", "class"), ("best_layer", "shade")]
+    assert "'1' is as good" in best[0].text or "'0' is as good" in best[0].text
+    assert (best[1].layer, "as good" in best[1].text) == ("0", False)
