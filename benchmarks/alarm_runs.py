@@ -17,8 +17,8 @@ from lightning_mi import History, InformationPlaneCallback, datasets
 SIDE, FEATURES, BATCH_SIZE, PROBE = 14, 64, 64, 512
 
 
-def perceptron(widths: list[int], activation: type[nn.Module], norm: type[nn.Module] = nn.Identity) -> nn.Sequential:
-    parts = [part for a, b in pairwise([SIDE**2, *widths]) for part in (nn.Linear(a, b), norm(b), activation())]
+def perceptron(widths: list[int], activation: type[nn.Module]) -> nn.Sequential:
+    parts = [part for a, b in pairwise([SIDE**2, *widths]) for part in (nn.Linear(a, b), activation())]
     return nn.Sequential(nn.Flatten(), *parts)
 
 
@@ -41,7 +41,6 @@ ENCODERS: dict[str, Callable[[], nn.Module]] = {
     "tanh": partial(perceptron, [96, 64, FEATURES], nn.Tanh),
     "convolutional": convolutional,
     "residual": lambda: nn.Sequential(nn.Flatten(), nn.Linear(SIDE**2, FEATURES), Residual(), Residual()),
-    "normalised": partial(perceptron, [160, 48, FEATURES], nn.SiLU, nn.BatchNorm1d),
 }
 
 

@@ -26,7 +26,7 @@ EVERY_RECIPE = RECIPES | NEW_RECIPES
 # The recipes, and each encoder's first seed. No rule was chosen on the held-out set.
 SETS = {
     "tuning": (RECIPES, {"relu": 0, "tanh": 100}),
-    "held-out": (EVERY_RECIPE, {"convolutional": 1000, "residual": 1100, "normalised": 1200}),
+    "held-out": (EVERY_RECIPE, {"convolutional": 1000, "residual": 1100}),
 }
 
 

@@ -69,7 +69,9 @@ def picture(histories: dict[str, History]) -> Figure:
     figure = Figure(figsize=(8, 2.9), layout="constrained")
     loss, rank, label = figure.subplots(1, 3, sharex=True)
     for (name, history), colour in zip(histories.items(), ("#0072B2", "#D55E00"), strict=True):
-        loss.plot("step", "loss", "o-", data=history.loss_frame(), color=colour, markersize=3, clip_on=False, label=name)
+        loss.plot(
+            "step", "loss", "o-", data=history.loss_frame(), color=colour, markersize=3, clip_on=False, label=name
+        )
         frame = history.to_frame().query("layer == 'projector'")
         for ax, estimator, quantity in (rank, "spectrum", "effective_rank"), (label, "decoder", "i_ty"):
             curve = frame[(frame.estimator == estimator) & (frame.quantity == quantity)]
@@ -95,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="one short epoch, measured on 256 images")
     parser.add_argument("--logdir", default="lightning_logs", metavar="DIR")
     arguments = parser.parse_args(argv)
-    epochs, batch_size, rows, val_rows = (1, 32, 10_000, 256) if arguments.quick else (EPOCHS, BATCH_SIZE, None, None)
+    epochs, batch_size, rows, val_rows = (1, 32, 6400, 256) if arguments.quick else (EPOCHS, BATCH_SIZE, None, None)
 
     train = DataLoader(TensorDataset(*(part[:rows] for part in mnist())), batch_size, shuffle=True)
     val = DataLoader(TensorDataset(*(part[:val_rows] for part in mnist(train=False))), 500)

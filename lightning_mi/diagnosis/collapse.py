@@ -43,6 +43,10 @@ class _Past:
     def low_rank(self) -> float:
         return min(max(LOW_RANK, _LOW_SHARE * self.rank.value), _LOW_IF_WIDE)
 
+    def has_fallen_to(self, rank: float) -> bool:
+        peak = self.rank.value
+        return peak > LOW_RANK and rank < min(self.low_rank, 1 + (1 - _RANK_LOST) * (peak - 1))
+
 
 class _Now(NamedTuple):
     """A layer's scale, effective rank and I(T;Y). What is not known is NaN, which fails every comparison."""
@@ -102,7 +106,7 @@ class CollapseWatch:
     def _follow(self, split: Evidence) -> Finding | None:
         pasts = self._pasts.setdefault(split.split, {})
         series = [split.curves("scale"), split.curves("effective_rank"), split.curves("i_ty", split.main)]
-        floors, reasons = next(iter(split.curves("i_ty_floor", split.main).layers.values()), None), {}
+        reasons = {}
         for row in range(len(split.epochs)):
             layers = {
                 layer: _Now(*(one.layers[layer][row] if layer in one.layers else math.nan for one in series))
@@ -111,7 +115,7 @@ class CollapseWatch:
             }
             for layer, now in layers.items():
                 _remember(pasts.setdefault(layer, _Past(split.steps[row] < _FIRST_STEPS)), now, split.when(row))
-            reasons = _reasons(split, layers, pasts, math.nan if floors is None else floors[row])
+            reasons = _reasons(split, layers, pasts, split.floor[row])
             for layer in layers:
                 began = pasts[layer].since or (float(split.epochs[row]), split.when(row))
                 pasts[layer].since = began if layer in reasons else None
@@ -136,27 +140,35 @@ def _reasons(split: Evidence, layers: dict[str, _Now], pasts: dict[str, _Past], 
     if not layers:
         return {}
     most_label, last = max(past.most_label for past in pasts.values()), list(layers)[-1]
-    model_works = floor > max(_LABEL_LOST * most_label, split.noise)
     has_few_classes = split.main is not None and split.targets[split.main] <= math.log2(_LEAST_WIDTH - 1)
-    ends_low, reasons = layers[last].rank < pasts[last].low_rank, {}
+    ends_narrow, ends_low = split.widths[last] < _LEAST_WIDTH, layers[last].rank < pasts[last].low_rank
+    # A narrow output needs few directions. So does a cross-entropy while the model learns the classes' shares, which
+    # takes a language model hundreds of steps.
+    needs_few = ends_narrow or not math.isnan(floor)
+    reasons = {}
     for layer, now in layers.items():
         past, width = pasts[layer], split.widths[layer]
         lost = now.label < min(_LABEL_LOST * past.most_label, past.most_label - 2 * split.noise)
         # A decoder can read the label from the last digits of a collapsed layer, but it does not come to read more.
         held = now.label > max(_LABEL_HELD * most_label, past.most_label - 2 * split.noise, split.noise)
-        works = model_works or (held and (has_few_classes or now.label > past.label + split.noise))
-        fell = now.rank < min(past.low_rank, 1 + (1 - _RANK_LOST) * (past.rank.value - 1))
-        reaches_output = lost if split.widths[last] < _LEAST_WIDTH else now.rank < _POINT or ends_low
+        learnt = held and (has_few_classes or now.label > past.label + split.noise)
+        # The output says nothing of a branch beside it, such as a projector beside an online probe.
+        is_aside = now.rank < _POINT and not (ends_low or ends_narrow)
+        works = learnt or (floor > max(_LABEL_LOST * most_label, split.noise) and not is_aside)
+        fell = width >= _LEAST_WIDTH and past.has_fallen_to(now.rank)
+        was_point = not past.is_from_start and is_point(split, layer, now.rank)
         if past.scale > 0 and now.scale == 0:
             reasons[layer] = "it gives the same output for every input"
-        elif fell and width >= _LEAST_WIDTH and past.rank.value > LOW_RANK and reaches_output and not works:
+        elif works:
+            continue
+        elif fell and (is_aside or (lost if needs_few else ends_low)):
             reasons[layer] = (
                 f"its effective rank fell from {past.rank.value:.1f} at {past.rank.when} to {now.rank:.2f}, "
                 f"of {width:,} units"
             )
-        elif not past.is_from_start and is_point(split, layer, now.rank) and not works:
+        elif was_point and not (needs_few and now.label > split.noise):
             reasons[layer] = f"its effective rank is {now.rank:.2f}, of {width:,} units"
-        elif now.scale < (_SHRUNK if lost else _VANISHED) * past.scale and not works:
+        elif now.scale < (_SHRUNK if lost else _VANISHED) * past.scale:
             reasons[layer] = f"the distances between its samples shrank from {past.scale:.3g} to {now.scale:.3g}"
         if layer in reasons and lost:
             reasons[layer] += f", and I(T;Y) fell from {bits(past.most_label)} to {bits(now.label)} bits"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_mi.history import History
-from lightning_mi.quantities import ONLY_TARGET, lineage
+from lightning_mi.quantities import FLOOR, ONLY_TARGET, lineage
 
 # Those that saturate least come first, and a user's own come last.
 _PREFERRED = ("decoder", "kernel", "dbscan_sweep", "dbscan", "binning")
@@ -38,6 +38,7 @@ class Evidence:
         targets: H(Y) in bits by target, the main one first.
         epochs: The epoch of each measurement, and `steps` likewise.
         measured: By layer, whether each measurement has any value of it.
+        floor: At each measurement, the bits of the main target that the model's own loss proves.
     """
 
     def __init__(self, history: History, split: str, start: int = 0) -> None:
@@ -45,6 +46,7 @@ class Evidence:
         self.split, self.rows, self.widths, self.targets = split, facts.num_samples, facts.widths, facts.targets
         self.epochs, self.steps = np.array(history.moments_from(start), float).reshape(-1, 2).T
         self.measured = {layer: np.zeros(len(values), bool) for layer in self.widths}
+        self.floor = np.full(len(values), np.nan)
         self._clock, self._is_alone = history.clock, len(history.splits) == 1
         self._series = defaultdict[tuple[str, str], dict[str, dict[str, np.ndarray]]](dict)
         sound = np.where(saturated, np.nan, values)
@@ -53,7 +55,9 @@ class Evidence:
                 is_bound = quantity == "effective_rank" and history.is_random(split, layer)
                 curve = (values if is_bound else sound)[:, place]
                 self._series[quantity, target].setdefault(estimator, {})[layer] = curve
-                if layer in self.widths and estimator not in ("weights", "gradient"):
+                if (estimator, quantity) == FLOOR:
+                    self.floor = np.fmax(self.floor, curve)
+                elif layer in self.widths and estimator not in ("weights", "gradient"):
                     self.measured[layer] |= ~np.isnan(values[:, place])
 
     @property
@@ -80,7 +84,7 @@ class Evidence:
 
         by_estimator = self._series.get((quantity, target), {}) if target is not None else {}
         return [
-            Curves(name, {layer: layers[layer] for layer in (*self.widths, "model") if layer in layers})
+            Curves(name, {layer: layers[layer] for layer in self.widths if layer in layers})
             for name, layers in sorted(by_estimator.items(), key=lambda item: trust(item[0]))
         ]
 
