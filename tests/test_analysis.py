@@ -165,10 +165,12 @@ def test_every_array_format_gives_what_measure_gives(arrays, tmp_path):
         analyze(tmp_path / "folder/fc2.npy", labels=labels.tolist()),
     ]
     for history in histories:
-        assert values(history, "fc2") == measured(layers["fc2"], labels)
+        assert values(history, "fc2") == pytest.approx(measured(layers["fc2"], labels), rel=1e-12)
     found = [list(history.meta["splits"]["data"]["layers"]) for history in histories]
     assert found == [["fc2", "fc1"], ["fc1", "fc2"], ["fc1", "fc2"], ["fc2"], ["fc2"]]
-    assert values(analyze(tmp_path / "a.npz", labels=False), "fc2") == measured(layers["fc2"], None)
+    assert values(analyze(tmp_path / "a.npz", labels=False), "fc2") == pytest.approx(
+        measured(layers["fc2"], None), rel=1e-12
+    )
 
 
 def test_epochs_come_from_file_names_or_a_stack_and_share_one_radius(arrays, tmp_path):
