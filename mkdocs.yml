@@ -27,6 +27,7 @@ nav:
   - reading.md
   - Guides:
       - self-supervised.md
+      - watching.md
       - trained.md
       - attributes.md
       - figures.md

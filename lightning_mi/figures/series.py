@@ -91,6 +91,11 @@ def best(present: Sequence[Series], quantities: Iterable[str]) -> Series | None:
     return None
 
 
+def cluster_count(present: Sequence[Series]) -> Series | None:
+    """DBSCAN's curve: the clusters at one radius, and not their mean over radii."""
+    return best([series for series in present if series.estimator != "dbscan_sweep"], ["log_clusters"])
+
+
 def plane_axes(
     present: Sequence[Series], x: str | None = None, y: str | None = None
 ) -> tuple[Series | None, Series | None]:

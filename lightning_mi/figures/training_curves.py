@@ -8,7 +8,15 @@ from matplotlib.lines import Line2D
 
 from lightning_mi.figures.lines import Pen, draw_ceilings, limits, log_if_wide
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import ABOUT_INPUT, CLUSTER_PROXIES, Series, best, named, plane_axes, targets_for
+from lightning_mi.figures.series import (
+    ABOUT_INPUT,
+    CLUSTER_PROXIES,
+    Series,
+    cluster_count,
+    named,
+    plane_axes,
+    targets_for,
+)
 from lightning_mi.figures.style import GivenAxes, annotate, colours, dress, legend, panels
 from lightning_mi.figures.tracks import Track, axis_label, build_tracks, present_series, tracks_for
 from lightning_mi.history.selecting import Names, select
@@ -41,7 +49,7 @@ def curves(
     has_loss = any(track.loss() for track in tracks)
     chosen: list[Series | None]
     if names is None:
-        clusters = best([s for s in present if s.estimator != "dbscan_sweep"], ["log_clusters"])
+        clusters = cluster_count(present)
         chosen = [s for s in dict.fromkeys([*plane_axes(present), clusters]) if s] or [*present[:1]]
         chosen += [None] if has_loss else []
         chosen = chosen[:1] if isinstance(ax, Axes) else chosen

@@ -1,6 +1,7 @@
 """The plane and the main curves of one run, each as a picture that fits one of TensorBoard's cards."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from lightning_mi.figures.depths import depth
 from lightning_mi.figures.epochs import EpochScale, epoch_text
 from lightning_mi.figures.lines import limits
 from lightning_mi.figures.placing import tick_names
-from lightning_mi.figures.series import CLUSTER_PROXIES, Series, best, plane_axes
+from lightning_mi.figures.series import CLUSTER_PROXIES, Series, best, cluster_count, plane_axes
 from lightning_mi.figures.style import DASHES, FLOOR_COLOUR, GREY, colours
 from lightning_mi.figures.tracks import Curve, Track, present_series
 from lightning_mi.history import History
@@ -42,7 +43,7 @@ def draw_cards(history: History, alarm: str = "") -> list[Card]:
     tracks = [Track({"": history}, split, split) for split in history.splits]
     present = present_series(tracks)
     across, up = plane_axes(present)
-    clusters = best([one for one in present if one.estimator != "dbscan_sweep"], ["log_clusters"])
+    clusters = cluster_count(present)
     rank = best(present, ["effective_rank"]) if alarm or not up else None
     wanted = {"2_i_xt": across, "3_i_ty": up, "4_dbscan": clusters if clusters != across else None, "6_rank": rank}
     charts = {name: (tracks, series) for name, series in wanted.items() if series}
@@ -80,7 +81,7 @@ class _Artist:
         self._colours = dict(zip(layers, colours(len(layers)), strict=True))
         # Beyond that many, the colours are a ramp, and some layers stand for their neighbours.
         named = [layers[round(place)] for place in np.linspace(0, len(layers) - 1, min(len(layers), _MOST_NAMES))]
-        self._names = dict(zip(named, tick_names(named, _NAME_LETTERS), strict=True))
+        self._names = dict(zip(named, _legend_names(named), strict=True))
         self._right = WIDTH - 24 - min(max(36, *map(text_length, self._names.values())), WIDTH / 3)
         # Where each measurement lies on the axis of time, if there is more than one.
         self._times: np.ndarray | None = None
@@ -99,12 +100,12 @@ class _Artist:
             for kind, track in enumerate(self._tracks)
             for layer in track.layers(across)
         ]
-        right, top = _ceiling(self._tracks, across), _ceiling(self._tracks, up)
-        x_axis = _axis(across, [x for _, _, x, _ in paths], right[1], 8)
-        y_axis = _axis(up, [y for _, _, _, y in paths], top[1], 6)
+        rights, tops = _ceilings(self._tracks, across), _ceilings(self._tracks, up)
+        x_axis = _axis(across, [x for _, _, x, _ in paths], rights, 8)
+        y_axis = _axis(up, [y for _, _, _, y in paths], tops, 6)
         panel = Panel(canvas, (_LEFT + 4, _BOTTOM + 12, self._right, _TOP), x_axis, y_axis)
-        panel.ceiling(*right, upright=True)
-        panel.ceiling(*top)
+        panel.ceilings(rights, upright=True)
+        panel.ceilings(tops)
         ends, any_saturated = [], False
         for kind, layer, x, y in paths:
             points, saturated = panel.at(x.values, y.values), x.saturated | y.saturated
@@ -127,13 +128,12 @@ class _Artist:
         loss = None if times is None else loss
         lines = [(track, layer, track.curve(layer, series)) for track in tracks for layer in track.layers(series)]
         floors = [(track, floor) for track in tracks if (floor := track.floor(series))]
-        name, ceiling = _ceiling(tracks, series)
-        y_axis = _axis(series, [curve for _, _, curve in lines], ceiling, 6)
+        ceilings = _ceilings(tracks, series)
+        y_axis = _axis(series, [curve for _, _, curve in lines], ceilings, 6)
         base = _BOTTOM + (_LOSS_HEIGHT + _LOSS_GAP if loss else 0)
         unlabelled = x_axis._replace(ticks=[(place, "") for place, _ in x_axis.ticks])
         panel = Panel(canvas, (_LEFT, base, self._right, _TOP), unlabelled if loss else x_axis, y_axis)
-        if ceiling:
-            panel.ceiling(name, ceiling)
+        panel.ceilings(ceilings)
         if times is None:
             self._against_depth(canvas, panel, tracks, series)
         else:
@@ -186,8 +186,6 @@ class _Artist:
             height = _TOP - 4 - row * _ROW
             canvas.marks([(self._right + 14, height)], "s", 6, self._colours[layer])
             canvas.text(name, (self._right + 21, height))
-        sizes = dict.fromkeys(f"{track.num_samples:,}" for track in tracks)
-        canvas.text(f"n = {', '.join(sizes)}", (WIDTH - 2, 7), GREY, align=1)
         x = 3.0
         for track, name in zip(tracks, tick_names([track.split for track in tracks], 10), strict=True):
             kind = self._splits.index(track.split)
@@ -203,8 +201,22 @@ class _Artist:
             if is_shown:
                 canvas.marks([(x + 3, 7)], shape, 4.5, colour, hollow=True)
                 x += canvas.text(name, (x + 8, 7), GREY) + 16
+        sizes = [f"{track.num_samples:,}" for track in tracks]
+        if x + text_length(size := f"n = {' / '.join(sizes if len(set(sizes)) > 1 else sizes[:1])}") < WIDTH:
+            canvas.text(size, (WIDTH - 2, 7), GREY, align=1)
         if self._alarm:
             canvas.text(self._alarm, (self._right, _TOP - 4), _ALARM_COLOUR, align=1, bold=True)
+
+
+def _legend_names(names: Sequence[str]) -> list[str]:
+    """Long names by their last dotted parts, if those tell them apart.
+
+    >>> _legend_names(["bert.embeddings", "bert.encoder.layer.0", "bert.encoder.layer.11"])
+    ['bert.embeddings', '…layer.0', '…layer.11']
+    """
+    tail = re.compile(rf".*?\.(?=.{{1,{_NAME_LETTERS - 2}}}$)")
+    tails = [tail.sub("…", name, 1) if len(name) > _NAME_LETTERS else name for name in names]
+    return tick_names(tails if len(set(tails)) == len(tails) else names, _NAME_LETTERS)
 
 
 def _reading(tracks: Sequence[Track]) -> str:
@@ -212,9 +224,9 @@ def _reading(tracks: Sequence[Track]) -> str:
     return f"Hollow marks are saturated. Sample size: {sizes}."
 
 
-def _axis(series: Series, curves: Sequence[Curve], ceiling: float, most_ticks: int) -> Axis:
+def _axis(series: Series, curves: Sequence[Curve], ceilings: dict[float, str], most_ticks: int) -> Axis:
     """An axis from 0, or from near the ceiling for a cluster proxy. An I(X;T) far below its ceiling leaves that out."""
-    low, high = _extent(curves)
+    (low, high), ceiling = _extent(curves), max(ceilings, default=0)
     bottom = max(0, ceiling - 2) if series.quantity in CLUSTER_PROXIES else 0
     top = ceiling if series.needs_target or high > 0.8 * ceiling else 0
     return Axis.plain(*limits(low, high, top, floor=bottom), most_ticks)
@@ -226,9 +238,9 @@ def _extent(curves: Sequence[Curve]) -> tuple[float, float]:
     return (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
 
 
-def _ceiling(tracks: Sequence[Track], series: Series) -> tuple[str, float]:
-    """The highest of the splits' ceilings."""
-    return max(filter(None, (track.ceiling(series) for track in tracks)), key=lambda one: one[1], default=("", 0.0))
+def _ceilings(tracks: Sequence[Track], series: Series) -> dict[float, str]:
+    """The name of each split's ceiling, by its value."""
+    return {found[1]: found[0] for track in tracks if (found := track.ceiling(series))}
 
 
 def _brief(number: str) -> str:

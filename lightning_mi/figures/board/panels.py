@@ -66,16 +66,17 @@ class Panel:
         self._canvas.marks([point], shape_of(kind), 8.5, "white")
         self._canvas.marks([point], shape_of(kind), 6.5, colour, hollow=saturated)
 
-    def ceiling(self, name: str, value: float, *, upright: bool = False) -> None:
-        """The most that a series can read, if the axis reaches that far."""
+    def ceilings(self, ceilings: dict[float, str], *, upright: bool = False) -> None:
+        """The most that a series can read on each split, as far as the axis reaches. The highest is named."""
         left, bottom, right, top = self._box
-        x, y = self.at(value, value)[0]
-        if upright and x <= right:
-            self._canvas.line([(x, bottom), (x, top)], GREY, 0.7, DASHES[3])
-            self._canvas.text(name, (x + 7, bottom + 4), GREY, up=True)
-        elif not upright and y <= top:
-            self._canvas.line([(left, y), (right, y)], GREY, 0.7, DASHES[3])
-            self._canvas.text(name, (left + 4, y + 6), GREY)
+        reached = sorted(value for value in ceilings if value <= (self._x if upright else self._y).high)
+        for value in reached:
+            x, y = self.at(value, value)[0]
+            self._canvas.line([(x, bottom), (x, top)] if upright else [(left, y), (right, y)], GREY, 0.7, DASHES[3])
+            if value == reached[-1]:
+                self._canvas.text(
+                    ceilings[value], (x + 7, bottom + 4) if upright else (left + 4, y + 6), GREY, up=upright
+                )
 
 
 def shape_of(kind: int) -> str:

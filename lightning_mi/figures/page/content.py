@@ -14,7 +14,16 @@ from lightning_mi.figures.page.terms import glossary, meaning
 from lightning_mi.figures.page.themes import themes
 from lightning_mi.figures.placing import plane_tags, tick_names
 from lightning_mi.figures.runs import Runs
-from lightning_mi.figures.series import ABOUT_INPUT, CLUSTER_PROXIES, CONDITIONAL, FLOOR_NAME, Series, best, plane_axes
+from lightning_mi.figures.series import (
+    ABOUT_INPUT,
+    CLUSTER_PROXIES,
+    CONDITIONAL,
+    FLOOR_NAME,
+    Series,
+    best,
+    cluster_count,
+    plane_axes,
+)
 from lightning_mi.figures.tracks import Curve, Track, ending_notes, present_series, size_notes
 from lightning_mi.history import History
 from lightning_mi.history.escaping import escape
@@ -56,7 +65,7 @@ def page_content(runs: Runs, target: Names = None) -> dict[str, Any]:
             entries.append(entry | _values(track, layers, widen, is_main=track is family[0]))
         entries[main] |= _course(family[0], layers, scale)
     ticks, labels = scale.ticks()
-    clusters = best([series for series in present if series.estimator != "dbscan_sweep"], ["log_clusters"])
+    clusters = cluster_count(present)
     return {
         "notes": list(dict.fromkeys(notes)),
         "terms": glossary(
