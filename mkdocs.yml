@@ -26,8 +26,8 @@ nav:
   - Quick start: index.md
   - reading.md
   - Guides:
-      - self-supervised.md
       - watching.md
+      - self-supervised.md
       - trained.md
       - attributes.md
       - figures.md

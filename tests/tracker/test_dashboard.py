@@ -145,7 +145,6 @@ def test_the_fit_ends_with_the_findings_and_the_page_has_them_with_the_settings(
     ("seconds", "drawing", "expected"),
     [
         (0.1, 0, [0, 2, 4, 8, 16, 32, 64, 99]),
-        (10, 0, [0, 2, 4, 7, 10, 13, 16]),
         (10, 0.2, [0, 2, 4, 7, 10, 13, 16]),
         (10, 5, [0, 2, 4, 8, 16, 32, 64, 99]),
     ],

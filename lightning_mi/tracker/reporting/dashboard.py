@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # TensorBoard reloads this often.
 _LEAST_WAIT_SECONDS = 30
 _WAIT_SHARE, _COST_SHARE = 0.05, 0.01
+_FEW_STEPS = 100
 
 
 class Dashboard:
@@ -37,7 +38,9 @@ class Dashboard:
     def update(self, now: Entry, *, urgent: bool = False) -> None:
         """Make a frame of the latest measurement, if it is time."""
         step = self._history.moments[-1].step
-        has_doubled = step >= 2 * self._step and len(self._history) >= self._count + 2
+        # The default schedule's first measurements are only a few steps apart, and look alike.
+        is_apart = len(self._history) >= self._count + 2 or step >= self._step + _FEW_STEPS
+        has_doubled = is_apart and step >= 2 * self._step
         if not self._evaluation and (urgent or has_doubled or time.monotonic() >= self._due):
             self._make_frame(now)
 
