@@ -96,6 +96,9 @@ def name_ends(
     right, top = (ceilings - low) * per_bit
     marks += [np.linspace([0, top], [room[0], top], 50), np.linspace([0, top + 7], [55, top + 7], 15)]
     marks += [np.linspace([right, 0], [right, room[1]], 50), np.linspace([right + 7, 0], [right + 7, 60], 15)]
+    for floor in (line for line in ax.lines if line.get_label() == FLOOR_NAME and line.get_visible()):
+        height = (np.asarray(floor.get_ydata())[0] - low[1]) * per_bit[1]
+        marks.append(np.linspace([0, height], [room[0], height], 50))
     names = [tags[trajectory.name] for trajectory in drawn]
     centres = place_names(names, (ends - low) * per_bit, np.concatenate(marks), room, SMALL)
     leader = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "shrinkA": 0, "shrinkB": 3.5}

@@ -79,10 +79,10 @@ function axis(theme, title, rest) {
   return { title: heading, type: "linear", automargin: true, gridcolor: theme.grid, ...frame, ...rest };
 }
 
-function rule(value, text, line, { upright = false, yanchor = "bottom" } = {}) {
+function rule(value, text, line, upright = false) {
   const ends = upright ? { x0: value, x1: value, yref: "paper", y0: 0, y1: 1 } : { y0: value, y1: value, xref: "paper", x0: 0, x1: 1 };
-  const label = { text: plain(text), textposition: "start", textangle: 0, xanchor: upright ? "right" : "left", yanchor };
-  return { type: "line", layer: "between", line: { width: 1, ...line }, label: { ...label, font: { size: 11, color: line.color } }, ...ends };
+  const label = { text: plain(text), textposition: "start", textangle: 0, xanchor: upright ? "right" : "left", yanchor: "bottom" };
+  return { type: "line", line: { width: 1, ...line }, label: { ...label, font: { size: 11, color: line.color } }, ...ends };
 }
 
 // Ceilings that lie close together share one text.
@@ -96,21 +96,21 @@ function ceilingRules(theme, series, tracks, [low, high], upright = false) {
       const values = distinct(near.filter((other) => other.name === name).map(({ value }) => value.toFixed(2)));
       return values.length === 1 ? `${name} = ${values[0]}` : name;
     });
-    return rule(one.value, ` ${texts.join(", ")} `, { color: theme.grey, dash: "dash" }, { upright });
+    return rule(one.value, ` ${texts.join(", ")} `, { color: theme.grey, dash: "dash" }, upright);
   });
 }
 
-// What the model's loss proves at the slider, while it proves anything. The lowest line bears the name.
-function floorRules(series, tracks, lineOf) {
+// What the model's loss proves at the slider, while it proves anything. It lies among the last layers' marks, so the
+// key names it.
+function floorsOf(series, tracks, lookOf) {
   const proved = tracks
-    .map((track) => ({ track, value: series.hasFloor && track.floor?.values[nowOf(track)] }))
-    .filter(({ value }) => value > 0)
-    .sort((one, other) => one.value - other.value);
-  const text = ` ${data.floorName}${proved.length === 1 ? `: ${proved[0].value.toFixed(2)}` : ""}`;
-  return proved.map(({ track, value }, k) => ({
-    ...rule(value, k ? "" : text, lineOf(track), { yanchor: "top" }),
-    name: "floor",
-  }));
+    .map((track) => ({ ...lookOf(track), value: series.hasFloor && track.floor?.values[nowOf(track)] }))
+    .filter(({ value }) => value > 0);
+  const text = `${data.floorName}: ${proved.map(({ value }) => value.toFixed(2)).join(", ")}`;
+  return {
+    rules: proved.map(({ value, colour, dashes }) => rule(value, "", { color: colour, dash: dashOf(dashes) })),
+    keys: proved.slice(0, 1).map(({ colour, dashes }) => ({ text, colour, dashes, width: 1 })),
+  };
 }
 
 function layerKeys(theme, layers) {
@@ -173,7 +173,7 @@ function planeChart(theme, width, tracks) {
   const colorscale = theme.epochs.map((colour, k) => [k / (theme.epochs.length - 1), colour]);
   const scale = { x: [null], y: [null], mode: "markers", marker: { color: [0], coloraxis: "coloraxis" } };
   const height = width > 420 ? 400 : 340;
-  const floorLine = (track) => ({ color: theme.floor, dash: dashOf(cycle(DASHES, kindOf(track))) });
+  const floors = floorsOf(up, tracks, (track) => ({ colour: theme.floor, dashes: cycle(DASHES, kindOf(track)) }));
   const whens = distinct(tracks.map(whenOf));
   return {
     title: joined(tracks.length > 1 ? "All together" : fullNameOf(tracks[0], true), whens.length === 1 && whens[0]),
@@ -191,7 +191,7 @@ function planeChart(theme, width, tracks) {
       shapes: [
         ...ceilingRules(theme, across, tracks, axes[0].range, true),
         ...ceilingRules(theme, up, tracks, axes[1].range),
-        ...floorRules(up, tracks, floorLine),
+        ...floors.rules,
       ],
       annotations: spreadOut(theme, names, axes, width - (hasBar ? 130 : 70), height - 55),
     },
@@ -203,6 +203,7 @@ function planeChart(theme, width, tracks) {
         symbol: cycle(SYMBOLS, kindOf(track)),
         sign: cycle(SIGNS, kindOf(track)),
       })),
+      ...floors.keys,
       ...markKeys(theme, tracks, [across, up]),
     ],
   };
@@ -261,7 +262,7 @@ function curveTraces(theme, x, curve, colour, dash) {
   return [
     ...(curve.reach ? [{ ...band, y: edge(-1) }, { ...band, y: edge(1), fill: "tonexty", fillcolor: `${colour}28` }] : []),
     ...(rings.length ? [faint, dots(rings, theme.paper)] : []),
-    { x, y: sound, mode: "lines", line: { color: colour, width: 1.8, dash }, name: "curve" },
+    { x, y: sound, mode: "lines", line: { color: colour, width: curve.width ?? 1.8, dash }, name: "curve" },
     ...(alone.length ? [dots(alone, colour)] : []),
   ];
 }
@@ -287,10 +288,9 @@ function curvesChart(theme, width, series) {
     }
     if (series.hasFloor && track.floor) {
       const values = track.floor.values.map((value) => value && Math.max(value, 0));
-      add(track, capital(data.floorName), { ...track.floor, values, reach: null }, theme.floor, (k) => reading(series, track.floor, k).replace("=", "≥"));
-      const marks = { symbol: "x-thin", size: 6, maxdisplayed: 9, line: { color: theme.floor, width: 1 } };
-      traces.push({ x: mainOf(track).places, y: values, mode: "markers", marker: marks });
-      floors.push({ text: data.floorName, colour: theme.floor, sign: "×" });
+      const read = (k) => reading(series, track.floor, k).replace("=", "≥");
+      add(track, capital(data.floorName), { ...track.floor, values, reach: null, width: 0.9 }, theme.floor, read);
+      floors.push({ text: data.floorName, colour: theme.floor, width: 1 });
     }
   }
   const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));
@@ -366,7 +366,7 @@ function depthChart(theme, width, series) {
   const named = { tickvals, ticktext: ticks.map(plain), tickangle: upright ? -90 : 0, range: [-0.5, count - 0.5] };
   const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));
   const whens = distinct(tracks.map(whenOf));
-  const floorLine = (track) => ({ color: tracks.length > 1 ? colourOf(track) : theme.floor, dash: "dashdot" });
+  const floors = floorsOf(series, tracks, (track) => ({ colour: tracks.length > 1 ? colourOf(track) : theme.floor, dashes: DASHES[3] }));
   return {
     title: joined(titleOf(series, tracks), whens.length === 1 && whens[0]),
     meaning: isOnce() ? series.meaning : "",
@@ -379,10 +379,11 @@ function depthChart(theme, width, series) {
       height: 270 + (upright ? 6 * letters : 0),
       xaxis: axis(theme, isNamed ? "Layer" : "Relative depth", { ...(isNamed ? named : { range: [-0.04, 1.04] }), showgrid: false }),
       yaxis,
-      shapes: [...ceilingRules(theme, series, tracks, yaxis.range), ...floorRules(series, tracks, floorLine)],
+      shapes: [...ceilingRules(theme, series, tracks, yaxis.range), ...floors.rules],
     },
     keys: [
       ...tracks.map((track) => ({ ...trackKey(theme, track, tracks, series.needsTarget, whens.length > 1), colour: colourOf(track) })),
+      ...floors.keys,
       ...markKeys(theme, tracks, [series]),
     ],
   };
