@@ -94,7 +94,10 @@ def name_ends(
     marks = [(trajectory.points - low) * per_bit for trajectory in drawn]
     # The two ceilings, and their names at the far ends.
     right, top = (ceilings - low) * per_bit
-    marks += [np.linspace([0, top], [room[0], top], 50), np.linspace([0, top + 7], [55, top + 7], 15)]
+    marks += [
+        np.linspace([0, top], [room[0], top], 50),
+        *(np.linspace([0, top + k], [55, top + k], 19) for k in (3, 6, 9)),
+    ]
     marks += [np.linspace([right, 0], [right, room[1]], 50), np.linspace([right + 7, 0], [right + 7, 60], 15)]
     for floor in (line for line in ax.lines if line.get_label() == FLOOR_NAME and line.get_visible()):
         height = (np.asarray(floor.get_ydata())[0] - low[1]) * per_bit[1]
