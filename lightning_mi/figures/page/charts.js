@@ -109,7 +109,7 @@ function floorsOf(series, tracks, lookOf) {
   const text = `${data.floorName}: ${proved.map(({ value }) => value.toFixed(2)).join(", ")}`;
   return {
     rules: proved.map(({ value, colour, dashes }) => rule(value, "", { color: colour, dash: dashOf(dashes) })),
-    keys: proved.slice(0, 1).map(({ colour, dashes }) => ({ text, colour, dashes, width: 1 })),
+    keys: proved.slice(0, 1).map(({ colour, dashes }) => ({ text, colour, dashes })),
   };
 }
 
@@ -290,7 +290,7 @@ function curvesChart(theme, width, series) {
       const values = track.floor.values.map((value) => value && Math.max(value, 0));
       const read = (k) => reading(series, track.floor, k).replace("=", "≥");
       add(track, capital(data.floorName), { ...track.floor, values, reach: null, width: 0.9 }, theme.floor, read);
-      floors.push({ text: data.floorName, colour: theme.floor, width: 1 });
+      floors.push({ text: data.floorName, colour: theme.floor });
     }
   }
   const yaxis = axis(theme, series.label, valueAxis(series, tracks, 0.12));
