@@ -97,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="one short epoch, measured on 256 images")
     parser.add_argument("--logdir", default="lightning_logs", metavar="DIR")
     arguments = parser.parse_args(argv)
-    epochs, batch_size, rows, val_rows = (1, 32, 6400, 256) if arguments.quick else (EPOCHS, BATCH_SIZE, None, None)
+    epochs, batch_size, rows, val_rows = (1, 32, 8192, 256) if arguments.quick else (EPOCHS, BATCH_SIZE, None, None)
 
     train = DataLoader(TensorDataset(*(part[:rows] for part in mnist())), batch_size, shuffle=True)
     val = DataLoader(TensorDataset(*(part[:val_rows] for part in mnist(train=False))), 500)

@@ -284,7 +284,11 @@ class Observer:
             first = rows[rows < count]
             if targets.contradicts(found.scores[first], labels[first], given, target, plan.labels.ignored):
                 return None, _MISMATCH
-        return targets.cross_entropy(found.scores[rows], labels[rows]), None
+        bits = targets.cross_entropy(found.scores[rows], labels[rows])
+        # Where no loss says that the output scores the classes, one with far more units than classes is an embedding.
+        if bits is not None and plan.labels.loss is None and plan.positions is None:
+            bits = bits if found.scores[0].numel() <= 1.5 * (labels[rows].astype(float).max() + 1) else None
+        return bits, None
 
 
 def _same_labels(runner: Runner, plan: Plan, first: list[Batch], wanted: Recorder, given: Recorder) -> bool:
