@@ -18,6 +18,16 @@ def perceptron(widths: tuple[int, ...], activation: type[nn.Module] = nn.Tanh) -
     return nn.Sequential(*parts[:-1])
 
 
+def convolutional() -> nn.Sequential:
+    """A small CNN for MNIST. Its first feature map has 16,384 units."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 5, padding=4), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )
+
+
 def train(net: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, epochs: int, rate: float = 1e-3) -> None:
     """Adam on shuffled batches of 128."""
     optimizer = torch.optim.Adam(net.parameters(), rate)
@@ -46,3 +56,16 @@ def trained_layers() -> dict[str, tuple[np.ndarray, np.ndarray]]:
     layers = [("SZT", szt["9"], labels), ("SZT", szt["3"], labels)]
     layers += [("MNIST", mnist["7"], digits), ("MNIST", mnist["1"][:4096], digits[:4096])]
     return {f"{name} {len(t):,} × {t.shape[1]:,}": (t.numpy(), y.numpy()) for name, t, y in layers}
+
+
+def wide_layers(count: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Layers of 16,384 units, with labels: noise, and those of two networks after one pass over 10,000 digits."""
+    torch.manual_seed(0)
+    images, digits = datasets.mnist(train=False)
+    layers = {"rectified noise": torch.randn(count, 16_384).relu_()}
+    dense = nn.Sequential(nn.Flatten(), *perceptron((784, 16_384, 10), nn.ReLU))
+    for name, net, depth in ("a CNN's feature map", convolutional(), 2), ("a dense ReLU layer", dense, 3):
+        train(net, images, digits, 1)
+        with torch.no_grad():
+            layers[name] = net[:depth](images[:count]).flatten(1)
+    return {name: (t.numpy(), digits[:count].numpy()) for name, t in layers.items()}

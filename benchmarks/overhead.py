@@ -1,73 +1,137 @@
-"""What the callback costs a training run: `python -m benchmarks.overhead`. Needs MNIST."""
+"""What the default callback costs a whole run: `python -m benchmarks.overhead [CASE…]`. Needs MNIST.
 
+The callback's hooks are timed apart from the rest of one fit. Its floor is a plain forward pass of the probe for each
+measurement.
+"""
+
+import argparse
+import contextlib
+import io
+import logging
 import statistics
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
+import pandas as pd
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from benchmarks.networks import MNIST_WIDTHS, flat_mnist, perceptron
-from benchmarks.timing import use_one_thread
-from lightning_mi import InformationPlaneCallback
+from benchmarks.networks import MNIST_WIDTHS, convolutional, flat_mnist, perceptron
+from benchmarks.timing import seconds, use_one_thread
+from examples import gpt
+from lightning_mi import InformationPlaneCallback, datasets
 
 
-class Network(pl.LightningModule):
-    """The MNIST network, trained with Adam."""
+class Classifier(pl.LightningModule):
+    """A network, trained with Adam."""
 
-    def __init__(self) -> None:
+    def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = perceptron(MNIST_WIDTHS)
+        self.net = net
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.net(inputs)
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters())
 
 
 class Timed(InformationPlaneCallback):
-    """Keeps the seconds of each hook that measured, and of the training between two such hooks."""
+    """Keeps the seconds of all its hooks, those of each hook that measured, and the probe's inputs."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.measuring: list[float] = []
-        self.training: list[float] = []
-        self._since = time.process_time()
+        self.total, self.measuring, self.inputs = 0.0, [], []
+        for name in vars(InformationPlaneCallback):
+            if name.startswith(("on_fit", "on_train", "on_before")):
+                setattr(self, name, self._timed(getattr(self, name)))
 
-    def on_train_batch_end(self, *args: Any) -> None:
-        start, before = time.process_time(), len(self.history)
-        super().on_train_batch_end(*args)
-        if len(self.history) > before:
-            self.training.append(start - self._since)
-            self._since = time.process_time()
-            self.measuring.append(self._since - start)
+    def _timed(self, hook: Callable[..., None]) -> Callable[..., None]:
+        def timed(*args: Any) -> None:
+            start, before = time.process_time(), len(self.history)
+            hook(*args)
+            self.total += (spent := time.process_time() - start)
+            if len(self.history) > before:
+                self.measuring.append(spent)
+                self.inputs = self.inputs or [
+                    one.data[0] for split in self._fit._measurer.splits for one in split.probe
+                ]
+
+        return timed
 
 
-def fit(callback: Timed, loader: DataLoader, **options: Any) -> None:
-    """Train with a TensorBoard logger and the callback's files."""
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-        pl.Trainer(default_root_dir=folder, callbacks=[callback], accelerator="cpu", **quiet, **options).fit(
-            Network(), loader
-        )
+def fit(model: pl.LightningModule, rows: Dataset, batch_size: int, callback: Timed, **options: Any) -> float:
+    """Train with a TensorBoard logger and the callback's files, and give the seconds that were not the callback's."""
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        trainer = pl.Trainer(default_root_dir=folder, callbacks=[callback], accelerator="cpu", **quiet, **options)
+        start = time.process_time()
+        trainer.fit(model, DataLoader(rows, batch_size, shuffle=True))
+        return time.process_time() - start - callback.total
+
+
+def language_model() -> tuple[pl.LightningModule, Dataset, int]:
+    rows, vocabulary = gpt.passages("\n".join(gpt.reference_paragraphs()))
+    return gpt.GPT(vocabulary), rows, gpt.BATCH_SIZE
+
+
+CASES: dict[str, Callable[[], tuple[pl.LightningModule, Dataset, int]]] = {
+    "mlp": lambda: (Classifier(perceptron(MNIST_WIDTHS)), TensorDataset(*flat_mnist(True)), 128),
+    "cnn": lambda: (Classifier(convolutional()), TensorDataset(*datasets.mnist(train=True)), 128),
+    "gpt": language_model,
+}
+
+
+def overhead(case: str, epochs: int) -> dict[str, float]:
+    """One measurement against one epoch, and the whole callback against the whole training."""
+    # A few steps first, so that imports and compiling are done.
+    fit(*CASES[case](), Timed(num_samples=600), max_steps=1)
+    model, *data = CASES[case]()
+    training = fit(model, *data, callback := Timed(), max_epochs=epochs)
+    with torch.no_grad():
+        forward = seconds(lambda: [model.eval()(inputs) for inputs in callback.inputs], 0)
+    epoch, one, count = training / epochs, statistics.median(callback.measuring), len(callback.measuring)
+    return {
+        "an epoch, s": epoch,
+        "a measurement, s": one,
+        "a measurement, % of an epoch": 100 * one / epoch,
+        "its forward pass, % of an epoch": 100 * forward / epoch,
+        "its rest, % of an epoch": 100 * (one - forward) / epoch,
+        "measurements": count,
+        "the whole run, % added": 100 * callback.total / training,
+        "its forward passes, % added": 100 * count * forward / training,
+        "its rest, % added": 100 * (callback.total - count * forward) / training,
+    }
+
+
+def late_against_early() -> float:
+    """With so few samples, logging and saving are much of the cost."""
+    fit(*CASES["mlp"](), callback := Timed(every_n_steps=1, num_samples=16, layers="net.7"), max_steps=2000)
+    return statistics.median(callback.measuring[-200:]) / statistics.median(callback.measuring[:200])
 
 
 def main() -> None:
-    """Print the median measurement against the median epoch, and late measurements against early ones."""
+    """Print a column for each model."""
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("cases", nargs="*", default=[*CASES, "history"], help=", ".join([*CASES, "history"]))
+    options.add_argument("--epochs", type=int, default=4)
+    arguments = options.parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     use_one_thread()
     torch.manual_seed(0)
-    loader = DataLoader(TensorDataset(*flat_mnist(True)), batch_size=128, shuffle=True)
-    fit(callback := Timed(every_n_epochs=1), loader, max_epochs=8)
-    measuring, epoch = (statistics.median(times[1:]) for times in (callback.measuring, callback.training))
-    print(f"One measurement {measuring:.3f} s, one epoch {epoch:.2f} s: {measuring / epoch:.1%}")
-
-    # So few samples that logging and saving are much of the cost.
-    fit(callback := Timed(every_n_steps=1, num_samples=16, layers="net.7"), loader, max_steps=2000)
-    early, late = statistics.median(callback.measuring[:200]), statistics.median(callback.measuring[-200:])
-    print(f"The last 200 of 2,000 small measurements take {late / early:.2f}× as long as the first 200")
+    if table := {case: overhead(case, arguments.epochs) for case in arguments.cases if case != "history"}:
+        print(pd.DataFrame(table).round(2).to_string())
+    if "history" in arguments.cases:
+        print(f"The last 200 of 2,000 small measurements take {late_against_early():.2f}× as long as the first 200")
 
 
 if __name__ == "__main__":

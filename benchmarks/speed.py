@@ -1,16 +1,17 @@
-"""Our estimators against what a user could pick instead: `python -m benchmarks.speed`. Needs MNIST."""
+"""Our estimators against what a user could pick instead: `python -m benchmarks.speed [PART…]`. Needs MNIST."""
 
+import argparse
 import importlib.util
 from functools import partial
 
 import numpy as np
 import pandas as pd
-import torch
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 from scipy.stats import entropy, gmean
 from sklearn.cluster import DBSCAN
 
-from benchmarks.networks import trained_layers
+from benchmarks.networks import trained_layers, wide_layers
 from benchmarks.timing import seconds, use_one_thread
 from lightning_mi import BinningEstimator, DBSCANEstimator, Layer, measure
 
@@ -50,8 +51,8 @@ def peer_binning(t: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
 
 def compare(t: np.ndarray, y: np.ndarray) -> dict[str, float]:
     """The peer's time over ours, after checking that both give the same values."""
-    # Between two edges, since the peer's own rounding decides a distance that equals its radius.
-    radius = float(np.median(Layer(t).geometry.tree.lengths)) * 1.0001
+    # Between two distances, since the peer's own rounding decides a distance that equals its radius.
+    radius = float(np.median(np.sqrt(Layer(t).geometry.nearest_squares(1)))) * 1.0001
     radii, binning = radius * np.geomspace(0.5, 2, 5), partial(measure, t, y, BinningEstimator())
     np.testing.assert_allclose(our_proxies(t, radii), peer_proxies(t, radii), atol=2e-3)
     np.testing.assert_allclose([binning()["binning"][q] for q in ("i_xt", "i_ty")], peer_binning(t, y)[:2])
@@ -72,19 +73,47 @@ def compare(t: np.ndarray, y: np.ndarray) -> dict[str, float]:
     return found
 
 
-def main() -> None:
-    """Print our times and how many times faster they are. `quitefastmst` joins in if it is installed."""
-    use_one_thread()
-    layers = trained_layers()
-    table = pd.DataFrame({name: compare(*layer) for name, layer in layers.items()}).T
+def peers() -> None:
+    """Our times and how many times faster they are. `quitefastmst` joins in if it is installed."""
+    table = pd.DataFrame({name: compare(*layer) for name, layer in trained_layers().items()}).T
     table.loc["geometric mean"] = table.filter(like="×").apply(gmean, nan_policy="omit")
     print(table.round(2).to_string())
-    t, y = max(layers.values(), key=lambda layer: layer[0].shape[1])
-    x, transposed = torch.from_numpy(t), t.T.copy()
-    ours = seconds(partial(measure, t, y), 3)
-    products = {"torch": lambda: x @ x.T, "NumPy": lambda: t @ transposed, "NumPy, one half": lambda: t @ t.T}
-    for name, product in products.items():
-        print(f"All the defaults on the wide layer, {ours:.3f} s: {ours / seconds(product, 3):.2f}× X·Xᵀ in {name}")
+
+
+def many_points() -> None:
+    """One radius on normal points in three units, against scikit-learn's clustering alone."""
+    table = {}
+    for count in 12_500, 25_000, 50_000, 100_000, 200_000:
+        t = np.random.default_rng(0).standard_normal((count, 3), np.float32)
+        radius = float(np.median(KDTree(t).query(t, 2)[0][:, 1])) * 1.0001
+        peer, ours = partial(DBSCAN(radius, min_samples=1).fit_predict, t), partial(our_proxies, t, np.array([radius]))
+        np.testing.assert_allclose(ours()[0][0], np.log2(peer().max() + 1))
+        theirs, own = seconds(peer), seconds(ours)
+        table[f"{count:,} × 3"] = {
+            "ms": 1e3 * own,
+            "ns / (n log₂ n)": 1e9 * own / count / np.log2(count),
+            "×": theirs / own,
+        }
+    print(pd.DataFrame(table).T.round(2).to_string())
+
+
+def wide() -> None:
+    """All the defaults against one float32 X·Xᵀ in NumPy, which computes only half of it."""
+    table = {}
+    for name, (t, y) in wide_layers(2048).items():
+        ours, product = seconds(partial(measure, t, y)), seconds(partial(np.matmul, t, t.T))
+        table[name] = {"all the defaults, s": ours, "X·Xᵀ, s": product, "times as long": ours / product}
+    print(pd.DataFrame(table).T.round(2).to_string())
+
+
+def main() -> None:
+    """Print a table for each part."""
+    parts = {"peers": peers, "many-points": many_points, "wide": wide}
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    use_one_thread()
+    for name in options.parse_args().parts:
+        parts[name]()
 
 
 if __name__ == "__main__":
