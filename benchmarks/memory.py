@@ -1,4 +1,4 @@
-"""The host memory that the callback adds to training: `python -m benchmarks.memory [CASE…]`.
+"""The host memory that the callback adds to training: `python -m benchmarks.memory [--threads N] [CASE…]`.
 
 Each case trains for two steps in a process of its own, once without the callback and once with no arguments to it.
 The difference of the two peaks includes the libraries that the callback loads. The largest case needs 13 GB.
@@ -86,6 +86,8 @@ CASES: dict[str, Callable[[], tuple[Classifier, Dataset]]] = {
     "3B-weights": lambda: frozen(3e9),
     "50000-logits": lambda: widths(50_000),
     "wide-layers": lambda: widths(*[8192] * 6),
+    # With several threads, the narrower ones are estimated side by side.
+    "mixed-layers": lambda: widths(8192, 1024, 1024, 512, 512, 64, 64, 64),
     # The largest probe that is kept in memory, beside as many wide layers as are held at once.
     "all-at-once": lambda: (
         Classifier(nn.AdaptiveAvgPool1d(16), *widths(*[8192] * 6)[0].net),
@@ -94,11 +96,11 @@ CASES: dict[str, Callable[[], tuple[Classifier, Dataset]]] = {
 }
 
 
-def peak(case: str, measured: bool) -> float:
+def peak(case: str, measured: bool, threads: int) -> float:
     """The peak of this process in MB, after training."""
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     (model, rows), callbacks = CASES[case](), []
     if measured:
         from lightning_mi import InformationPlaneCallback
@@ -119,10 +121,11 @@ def main() -> None:
     """Print a row for each case."""
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    table = {}
+    options.add_argument("--threads", type=int, default=1, help="how many torch is allowed")
+    arguments, table = options.parse_args(), {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for case in options.parse_args().cases:
-            plain, measured = (pool.submit(peak, case, with_callback).result() for with_callback in (False, True))
+        for case in arguments.cases:
+            plain, measured = (pool.submit(peak, case, added, arguments.threads).result() for added in (False, True))
             table[case] = {"MB of training alone": plain, "MB added": measured - plain, "ratio": measured / plain}
     print(pd.DataFrame(table).T.round(2).to_string())
 

@@ -21,6 +21,7 @@ def perceptron(widths: tuple[int, ...], activation: type[nn.Module] = nn.Tanh) -
 def convolutional() -> nn.Sequential:
     """A small CNN for MNIST. Its first feature map has 16,384 units."""
     return nn.Sequential(
+        nn.Unflatten(1, (1, 28)),
         *(nn.Conv2d(1, 16, 5, padding=4), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -64,7 +65,7 @@ def wide_layers(count: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     images, digits = datasets.mnist(train=False)
     layers = {"rectified noise": torch.randn(count, 16_384).relu_()}
     dense = nn.Sequential(nn.Flatten(), *perceptron((784, 16_384, 10), nn.ReLU))
-    for name, net, depth in ("a CNN's feature map", convolutional(), 2), ("a dense ReLU layer", dense, 3):
+    for name, net, depth in ("a CNN's feature map", convolutional(), 3), ("a dense ReLU layer", dense, 3):
         train(net, images, digits, 1)
         with torch.no_grad():
             layers[name] = net[:depth](images[:count]).flatten(1)

@@ -61,9 +61,8 @@ class Timed(InformationPlaneCallback):
             self.total += (spent := time.process_time() - start)
             if len(self.history) > before:
                 self.measuring.append(spent)
-                self.inputs = self.inputs or [
-                    one.data[0] for split in self._fit._measurer.splits for one in split.probe
-                ]
+                probes = [observer._probe for observer in self._fit._measurer._observers.values()]
+                self.inputs = self.inputs or [batch.data[0] for probe in probes for batch in probe]
 
         return timed
 

@@ -19,7 +19,7 @@ from lightning_mi.resources import process_wide
 _Item = TypeVar("_Item")
 _Found = TypeVar("_Found")
 # Each thread takes some memory, and more would mostly wait for the interpreter.
-_MOST_THREADS = 8
+_MOST_THREADS = 4
 # One entry for each thread beside the caller's, while `own_threads` lasts.
 _helpers: list[ThreadPoolExecutor] = []
 

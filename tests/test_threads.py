@@ -81,7 +81,7 @@ class Foreign(Estimator):
 
 @pytest.mark.parametrize(
     ("shape", "estimator", "most"),
-    [((2048, 4096), BinningEstimator(), 1), ((2048, 1024), BinningEstimator(), 2), ((64, 4), Foreign(), 1)],
+    [((2048, 4096), BinningEstimator(), 1), ((2048, 1400), BinningEstimator(), 2), ((64, 4), Foreign(), 1)],
 )
 def test_wide_layers_and_unknown_estimators_limit_the_threads(allow, shape, estimator, most):
     allow(4)
@@ -93,7 +93,7 @@ def test_wide_layers_and_unknown_estimators_limit_the_threads(allow, shape, esti
 def test_no_bit_of_any_value_depends_on_the_threads(allow, monkeypatch):
     monkeypatch.setattr(products, "_TILE", 200)
     # The widest layer is then estimated alone, and the others side by side.
-    monkeypatch.setattr(sharing, "_ROOM", 25_000_000)
+    monkeypatch.setattr(sharing, "_ROOM", 31_000_000)
     rng, labels = np.random.default_rng(0), np.arange(600) % 3
     hidden = rng.normal(size=(600, 40)) + np.eye(3, 40)[labels]
     layers = {

@@ -1,4 +1,4 @@
-"""Estimating several layers side by side, in no more memory than the widest layer of a run takes alone."""
+"""Estimating several layers side by side, in about the memory that the widest layer of a run takes alone."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,7 @@ from lightning_mi.geometry.distances import CACHE_BYTES
 from lightning_mi.threads import side_by_side, torch_alone
 
 _Found = TypeVar("_Found")
-_ROOM = 200_000_000
+_ROOM = 250_000_000
 
 
 def for_each_layer(
@@ -28,9 +28,10 @@ def for_each_layer(
     for one layer, and with other estimators than the default kinds, whose memory and state we do not know.
     """
     needs = {name: _working_bytes(t) for name, t in layers.items()}
-    may_share = device is None and all(map(is_default_kind, estimators))
+    # The allocator keeps what a helping thread has freed, so that counts even beside a layer that is estimated alone.
+    spare = _ROOM - max(needs.values(), default=0) if device is None and all(map(is_default_kind, estimators)) else 0
     # The longest task goes first, so that the threads end together.
-    sharing = sorted((name for name in needs if may_share and 2 * needs[name] <= _ROOM), key=lambda name: -needs[name])
+    sharing = sorted((name for name in needs if needs[name] <= spare), key=lambda name: -needs[name])
 
     def in_a_thread(name: str) -> _Found:
         with torch_alone():
@@ -39,7 +40,7 @@ def for_each_layer(
     with strict_arithmetic():
         found = {name: estimate(name) for name in layers if name not in sharing}
         if sharing:
-            found.update(zip(sharing, side_by_side(in_a_thread, sharing, _ROOM // needs[sharing[0]]), strict=True))
+            found.update(zip(sharing, side_by_side(in_a_thread, sharing, 1 + spare // needs[sharing[0]]), strict=True))
     return {name: found[name] for name in layers}
 
 

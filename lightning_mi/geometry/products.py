@@ -35,9 +35,9 @@ def cached_spans(length: int, other: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, length, step))
 
 
-def tiles(start: int, stop: int) -> list[slice]:
-    """The pieces in which a product is shared among threads."""
-    return [slice(left, min(left + _TILE, stop)) for left in range(start, stop, _TILE)]
+def tiles(start: int, stop: int, parts: int = 1) -> list[slice]:
+    """The pieces in which a product is shared among threads, each cut into `parts`."""
+    return [slice(left, min(left + _TILE // parts, stop)) for left in range(start, stop, _TILE // parts)]
 
 
 def lower_tiles(size: int) -> list[tuple[slice, slice]]:
@@ -57,6 +57,8 @@ def gram(blocks: Blocks, shape: tuple[int, ...], device: torch.device | None) ->
         else:
             moved = torch.from_numpy(block).to(device)
             total += times(moved, moved.T).cpu().numpy()
+        # The next block needs its memory.
+        del block
     return total
 
 

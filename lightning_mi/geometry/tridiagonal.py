@@ -8,7 +8,7 @@ import numpy as np
 from numba.extending import get_cython_function_address
 from scipy.linalg import eigvalsh_tridiagonal, solve_triangular
 
-_JOINED = 96
+_JOINED = 160
 
 
 class Tridiagonal:

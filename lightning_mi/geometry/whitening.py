@@ -59,10 +59,11 @@ class Whitening:
 
             def fill(rows: slice) -> None:
                 turn = turned(np.eye(rows.stop - rows.start, shape[0], rows.start, dtype), reflections)
-                self.coordinates[rows] = turn * main.astype(dtype)
-                self.coordinates[rows, :-1] += turn[:, 1:] * below[:-1].astype(dtype)
+                np.multiply(turn, main.astype(dtype), out=self.coordinates[rows])
+                turn[:, 1:] *= below[:-1].astype(dtype)
+                self.coordinates[rows, :-1] += turn[:, 1:]
 
-        side_by_side(fill, tiles(0, shape[0]))
+        side_by_side(fill, tiles(0, shape[0], parts=2))
         if weights.max() > 1:
             self.coordinates /= np.sqrt(weights)[:, None].astype(dtype)
         self._bands = np.array([[0, *beside], diagonal, [*beside, 0]])
