@@ -39,8 +39,10 @@ def for_each_layer(
 
     with strict_arithmetic():
         found = {name: estimate(name) for name in layers if name not in sharing}
-        if sharing:
-            found.update(zip(sharing, side_by_side(in_a_thread, sharing, 1 + spare // needs[sharing[0]]), strict=True))
+        most = 1 + spare // needs[sharing[0]] if sharing else 1
+        # Where the limit holds for the whole process, it must be the caller who puts it back, and last.
+        with torch_alone():
+            found.update(zip(sharing, side_by_side(in_a_thread, sharing, most), strict=True))
     return {name: found[name] for name in layers}
 
 
