@@ -11,7 +11,7 @@ from lightning_mi.quantities import FLOOR, ONLY_TARGET, lineage
 
 # Those that saturate least come first, and a user's own come last.
 _PREFERRED = ("decoder", "kernel", "dbscan_sweep", "dbscan", "binning")
-# The spread of one row's score, in bits, which is about this for any decoder that is neither blind nor perfect.
+# How far two decoders' scores for one row differ, in bits. Between the layers of an MNIST classifier it is 0.4 to 0.8.
 _ROW_SPREAD = 1.2
 
 
@@ -72,7 +72,7 @@ class Evidence:
 
     @property
     def noise(self) -> float:
-        """In bits, about two standard errors of an I(T;Y). A smaller difference is a tie."""
+        """In bits, a generous two standard errors of a difference in I(T;Y) on the same rows. Less is a tie."""
         return 2 * _ROW_SPREAD / math.sqrt(self.rows)
 
     def all_curves(self, quantity: str, target: str | None = "") -> list[Curves]:
