@@ -24,6 +24,18 @@ class Sharded(models.ResNet):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+class ShardedLanguageModel(models.LanguageModel):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        self.net = torch.nn.Sequential(self.embed, self.mix, self.act, self.head)
+        for part in self.mix, self.head, self.net:
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def loss(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]).mT, batch[1], ignore_index=0)
+
+
 class Report(pl.Callback):
     """Stores each rank's footprint and history, while the processes are still connected."""
 
@@ -59,14 +71,17 @@ def main(folder, strategy):
     cases = {"plain": (False, sampled), "measured": ({}, sampled)}
     if strategy == "ddp":
         cases |= {"failing": ({"forward": failing}, sampled), "streamed": ({}, streamed)}
+    if strategy == "sharded":
+        cases |= {"plain tokens": (False, sampled), "tokens": ({}, sampled)}
     for name, (callback, data) in cases.items():
+        kind, key, epochs = (ShardedLanguageModel, "mi_kernel_i_xt/head", 1) if "tokens" in name else (kind, KEY, 4)
         extra = [
             Report(folder / name),
-            ModelCheckpoint(folder / name, monitor=None if callback is False else KEY),
+            ModelCheckpoint(folder / name, monitor=None if callback is False else key),
         ]
         chosen = pl.strategies.ModelParallelStrategy(2, 1) if strategy == "sharded" else strategy
         options = {"strategy": chosen, "devices": 2, "accelerator": "cpu", "enable_checkpointing": True}
-        run = fit(folder / name, kind, callback, data, extra.copy, max_epochs=4, **options)
+        run = fit(folder / name, kind, callback, data, extra.copy, max_epochs=epochs, **options)
         if run.callback and strategy == "ddp_spawn":
             torch.save(run.callback.history.state_dict(), folder / "parent.pt")
 

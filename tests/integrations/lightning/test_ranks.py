@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_mi import History
-from tests.support.models import TRAIN, ResNet
+from tests.support.models import REAL, TRAIN, VAL, ResNet
 from tests.support.runs import assert_right
 
 
@@ -30,10 +30,10 @@ def agreed_frame(folder, name):
     return first.to_frame()
 
 
-def assert_untouched(folder, name):
+def assert_untouched(folder, name, plain="plain"):
     for rank in 0, 1:
-        found, plain = (torch.load(folder / f"{one}.{rank}.pt")["footprint"] for one in (name, "plain"))
-        torch.testing.assert_close(found, plain, rtol=0, atol=0)
+        found, expected = (torch.load(folder / f"{one}.{rank}.pt")["footprint"] for one in (name, plain))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def trained(folder, name):
@@ -72,3 +72,7 @@ def test_model_parallel_strategy(tmp_path):
     sharded = dict(model.named_parameters())
     model.load_state_dict({k: torch.cat([v, second[k]]) if k in sharded else v for k, v in first.items()})
     assert_right(agreed_frame(tmp_path, "measured"), model)
+
+    assert_untouched(tmp_path, "tokens", "plain tokens")
+    assert "i_ty_floor" in set(agreed_frame(tmp_path, "tokens").quantity)
+    assert History.load(tmp_path / "tokens").splits["val"].num_samples == REAL[VAL, 1:].sum()
