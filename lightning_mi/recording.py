@@ -24,7 +24,8 @@ from lightning_mi.observation import Moment, Observation
 from lightning_mi.quantities import FLOOR, WHOLE_MODEL, declared
 
 # A decoder may fall this far short of what the loss proves, since it learns from the probe alone.
-_FLOOR_SHARE, _FLOOR_BITS = 0.25, 0.25
+# With whole groups held out it has less to learn from.
+_FLOOR_SHARE, _GROUPED_FLOOR_SHARE, _FLOOR_BITS = 0.25, 0.5, 0.25
 _MANY_COPIES = 0.25
 
 # By split and layer, what drift compares with. `read` adds to it, and it lives in memory only.
@@ -195,7 +196,8 @@ def _hold_against_loss(reading: LayerReading, observation: Observation, name: st
         # The other estimators measure at a resolution of their own, at which less may truly be left.
         decoders = [one.name for one in suite.estimators if isinstance(one, DecoderEstimator)]
         read = {one: reading.values[one, "i_ty"].value for one in decoders if (one, "i_ty") in reading.values}
-        low = {one: bits for one, bits in read.items() if bits < floor - max(_FLOOR_SHARE * floor, _FLOOR_BITS)}
+        share = _FLOOR_SHARE if observation.groups is None else _GROUPED_FLOOR_SHARE
+        low = {one: bits for one, bits in read.items() if bits < floor - max(share * floor, _FLOOR_BITS)}
         marked = [key for key in marked if key[0] in low and key[1].startswith("i_ty")]
         reading.doubts += [
             f"The model's own loss proves {floor:.2f} bits of I(T;Y) in its output {name!r}, and {one} reads "

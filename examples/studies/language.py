@@ -4,6 +4,7 @@ Voita et al. found that a causal model loses the first with depth and gains the 
 Python's language reference. The full study needs `transformers`, and downloads the model.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +61,8 @@ def by_depth(history: History) -> pd.DataFrame:
     frame = history.to_frame()
     decoded = frame.query("estimator == 'decoder' and quantity == 'i_ty'")
     table = decoded.pivot_table("value", "layer", "target", sort=False)
-    table["share"] = table["next token"] / frame.query("quantity == 'i_ty_floor'").value.item()
+    proved = totals(history)["proved"]
+    table["share"] = table["next token"] / proved if proved else math.nan
     return table.join(
         frame.query("estimator == 'kernel' and quantity == 'i_xt'").set_index("layer").value.rename("i_xt")
     )

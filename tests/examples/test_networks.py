@@ -1,7 +1,7 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from examples import mnist, szt
+from examples import gpt, mnist, szt
 from lightning_mi import History
 
 
@@ -17,6 +17,14 @@ def test_szt_learns_and_logs_every_layer(tmp_path):
     assert scalars(folder, "test_accuracy")[-1] > 0.85
     about_label = scalars(folder, "mi_decoder_i_ty/net.9")
     assert about_label[-1] > about_label[0] + 0.2
+
+
+def test_the_gpt_learns_and_its_loss_is_drawn_as_a_floor(tmp_path):
+    gpt.main(["--quick", "--logdir", str(tmp_path)])
+    folder = tmp_path / "gpt" / "version_0"
+    assert list(History.load(folder).splits["val"].widths) == ["blocks.0", "blocks.1", "norm", "head"]
+    untrained, trained = scalars(folder, "mi_loss_i_ty_floor/head")
+    assert untrained == 0 < trained < scalars(folder, "mi_decoder_i_ty/head")[-1] + 0.3
 
 
 @pytest.mark.usefixtures("mnist_folder")

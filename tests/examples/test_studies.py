@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.image import imread
 
-from examples.studies import generalisation, mnist, shortcut, szt
+from examples.studies import generalisation, language, mnist, shortcut, szt
 from lightning_mi import History
 
 
@@ -35,6 +35,15 @@ def test_szt(tmp_path):
     assert {"median", "median_x0.5", "percentile_x1", "dbscan_sweep"} < set(rules.index)
     assert "noisy_channel" in table(tmp_path, "times", 1).index
     assert all(in_colour(tmp_path / f"{name}.png") for name in ("curves", "planes", "points"))
+
+
+def test_language(tmp_path):
+    language.main(["--quick", "--out", str(tmp_path)])
+    depths, totals = table(tmp_path, "depths", 2).loc[512], table(tmp_path, "totals", 1).loc[512]
+    # An untrained model's embeddings hold the present byte, which says a little about the next.
+    assert depths["present token"]["transformer.drop"] > 0.9 * totals["H(present token)"]
+    assert 0 < depths["next token"]["transformer.drop"] < totals["H(next token)"] / 2
+    assert in_colour(tmp_path / "depth.png")
 
 
 def test_mnist(tmp_path):
