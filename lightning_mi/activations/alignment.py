@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_mi.activations.batches import checksum, follow, spell, tensors
@@ -23,8 +24,11 @@ from lightning_mi.activations.tracing.scoring import CLASS_LOSSES, NoPositionsEr
 
 # A loss's gradient at one of millions of pixels would vanish in float16.
 _GAIN = 256.0
-# A binary part of the batch that meets an output of more units than this is a mask.
-_MOST_BINARY_UNITS = 4
+# The share of the gradient's variance within a sample that the labels of a loss that is written out may leave.
+_UNEXPLAINED = 0.02
+_MOST_CHECKED = 1 << 22
+# What a map of classes holds where it has none, if no loss says so.
+_VOID = 255
 
 
 class Aligned(NamedTuple):
@@ -48,11 +52,14 @@ class Aligned(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """A call of torch's loss. `result` stands in for its result, if that has a number for each target."""
+    """A call of torch's loss. `result` stands in for its result, if that has a number for each target.
+
+    `counted` is true for the targets that the call itself neither ignores nor gives no weight.
+    """
 
     scores: torch.Tensor
     target: torch.Tensor
-    ignored: int | None
+    counted: torch.Tensor
     result: torch.Tensor | None
 
 
@@ -70,12 +77,13 @@ class Alignment:
         self.spots = [positions.anchor.spot, *([positions.gate] if self._follows and positions.gate else [])]
         self.description = self._scoring.description if self._scoring else ""
         self._reads_part: bool | None = None
-        self._checksum = 0
+        self._part = (self._scoring.part if self._scoring else None) or ()
+        self._checksum = self._units = 0
 
     def ask(self, reader: Reader, data: Any, samples: int, index: int) -> Aligned:
         """Run the step on a prepared batch."""
         scoring, anchor = self._scoring, self._positions.anchor
-        part = follow(data, scoring.part).to("cpu", copy=True) if scoring and scoring.part else None
+        part = follow(data, self._part).to("cpu", copy=True) if self._part else None
         self._lineage, self._may_leave = Lineage(tensors(data)), reader.may_leave
         self._random = torch.Generator().manual_seed(index)
         self._calls: list[_Call] = []
@@ -86,15 +94,19 @@ class Alignment:
             if self._found is None:
                 raise NoPositionsError(f"layer {anchor.name!r} does not run on every batch")
             value, real = self._found
+            self._units = grid_of(value, anchor, step).tensor.shape[-1]
             owners = anchor.layout.owners(real.shape[1], step) if anchor.layout.kind == "joined" else None
             if scoring is None:
                 return Aligned(real, real, owners=owners)
+            if not self._follows:
+                return self._as_given(real, part)._replace(owners=owners)
             with torch.enable_grad():
                 found = (
                     self._by_calls(value, real, site)
                     if (site := scoring.site)
                     else self._by_gradient(value, real, part)
                 )
+            step.result = None
             return found._replace(owners=owners)
         finally:
             self._found, self._calls, self._scalars = None, [], []
@@ -111,10 +123,10 @@ class Alignment:
         return replacement
 
     def _noise_like(self, value: torch.Tensor) -> torch.Tensor:
-        """Numbers from 0.1 to 0.3, where no margin is met and no probability is 0 or 1. Only the result is large."""
+        """Numbers just over 0.2, where no margin is met and no probability is 0 or 1. Only the result is large."""
         shapes = (*value.shape[:-1], 1), value.shape[-1:]
         first, second = (torch.rand(shape, generator=self._random, device="cpu").to(value) for shape in shapes)
-        return torch.addcmul(value.new_full((), 0.1).requires_grad_(), first, second, value=0.2)
+        return torch.addcmul(value.new_full((), 0.2).requires_grad_(), first, second, value=0.002)
 
     def _hear(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any], call: Callable[[], Any]) -> Any:
         scoring = self._scoring
@@ -136,13 +148,18 @@ class Alignment:
         assert self._scoring is not None
         scores, target = given[0], given[1].detach()
         self._checksum = self._checksum if self._calls else checksum(target.cpu())
+        weight, ignored = kwargs.get("weight"), kwargs.get("ignore_index")
+        counted = target != (math.nan if ignored is None else ignored)
         if site.function in CLASS_LOSSES and scores.dim() > 1:
-            target = target.argmax(1) if target.shape == scores.shape else target
+            if target.shape == scores.shape:
+                target, counted = target.argmax(1), (target != 0).any(1)
+            weight = None if weight is None else weight[target.where(counted, 0).long()]
             scores = scores.select(1, scores.shape[1] // 2)
+        counted = counted if weight is None else counted & (weight != 0)
         is_reduced = kwargs.get("reduction") != "none"
         result = None if is_reduced else self._noise_like(scores).detach().requires_grad_()
-        target = target.to("cpu", copy=True).expand(scores.shape)
-        self._calls.append(_Call(scores, target, kwargs.get("ignore_index"), result))
+        target, counted = (tensor.to("cpu", copy=True).expand(scores.shape) for tensor in (target, counted))
+        self._calls.append(_Call(scores, target, counted, result))
         if is_reduced and self._may_leave and len(self._scoring.losses) == 1:
             raise StepEnded
         return scores.new_ones((), requires_grad=True).clone() if result is None else result.clone()
@@ -177,63 +194,68 @@ class Alignment:
             raise NoPositionsError("its loss pools several positions of the output")
         counted = torch.cat([self._counted(call).flatten() for call in calls])
         used = reached.flatten(0, -2).any(0)
-        taken = (reached & counted[found])[..., used].all(-1) & used.any()
-        labels = torch.cat([call.target.flatten() for call in calls])[found][..., used]
+        has_label = (reached & counted[found])[..., used]
+        taken, labels = has_label.any(-1), torch.cat([call.target.flatten() for call in calls])[found][..., used]
+        labels = labels if has_classes else labels.double().where(has_label, math.nan)
         in_loss = found[..., 0] if has_classes and len(self._calls) == 1 else None
         return Aligned(real, taken, labels, in_loss, target=(Spot("argument", site, 1), self._checksum))
 
     def _counted(self, call: _Call) -> torch.Tensor:
         """Which of a call's targets are neither ignored nor, later on, given no weight."""
-        counted = call.target != (math.nan if call.ignored is None else call.ignored)
-        if call.result is not None and self._scalars:
-            (gradient,) = torch.autograd.grad(self._total(), call.result, retain_graph=True, allow_unused=True)
-            counted &= True if gradient is None else (gradient != 0).cpu()
-        return counted
+        if call.result is None or not self._scalars:
+            return call.counted
+        (gradient,) = torch.autograd.grad(self._total(), call.result, retain_graph=True, allow_unused=True)
+        return call.counted if gradient is None else call.counted & (gradient != 0).cpu()
 
     def _by_gradient(self, value: Any, real: torch.Tensor, part: torch.Tensor | None) -> Aligned:
-        """A loss that is written out pulls the label's score one way, and no other score with it."""
-        units = grid_of(value, self._positions.anchor, self._step).tensor.shape[-1]
-        given = None if part is None else per_position(part, real.shape, 0)
-        taken, pulled = real, torch.full(real.shape, -1, device="cpu")
-        if self._scalars:
-            taken = real & (self._gradient(self._total(), None, value) != 0).any(-1).cpu()
-        if self._scalars and units > 1 and not self._reads_part:
-            # The first sum may still lack the loss's minus sign.
-            gradient = self._gradient(self._scalars[0] * _GAIN, None, value)
-            lowest, highest = gradient.argmin(-1), gradient.argmax(-1)
-            pulled = lowest.where((gradient < 0).sum(-1) == 1, highest.where((gradient > 0).sum(-1) == 1, -1)).cpu()
-        if self._reads_part is None and taken.any():
-            self._reads_part = self._prefers_part(None if given is None else given[taken], pulled[taken], units)
-        if not self._reads_part or given is None:
-            return Aligned(real, taken & (pulled >= 0), pulled[..., None])
-        if given.shape[-1] == 1 < units:
-            taken = taken & (given[..., 0] >= 0) & (given[..., 0] < units)
-        return Aligned(real, taken, given)
+        """The labels of a loss that is written out.
 
-    def _prefers_part(self, given: torch.Tensor | None, pulled: torch.Tensor, units: int) -> bool:
-        """Whether a part of the batch is the labels, as it is unless the gradient clearly has others.
-
-        Dice's gradient is not clear, and with two classes either sign is.
+        They are a part of the batch if, as with Dice, that alone decides the gradient at each position. Otherwise the
+        step may have shifted, flipped or renamed them, and the gradient must pull one score one way and no other.
         """
-        assert self._scoring is not None
-        is_single = given is not None and given.shape[1] == 1
-        if (pulled >= 0).all():
-            agreement = float((given[:, 0] == pulled).float().mean()) if given is not None and is_single else 0.5
-            if agreement <= 0.9 and (units > 2 or agreement >= 0.1):
-                return False
-        elif given is None or given.shape[1] not in (1, units):
-            raise NoPositionsError("its loss has no label for each position")
-        elif is_single and self._scoring.is_met and given.max() <= 1 and units > _MOST_BINARY_UNITS:
-            raise NoPositionsError("its loss has a mask and no label for each position")
-        self.description = spell(self._scoring.part or ())
-        return True
+        if not self._scalars:
+            return Aligned(real, torch.zeros_like(real))
+        gradient = self._gradient(self._total(), None, value)
+        taken = real & (gradient != 0).any(-1).cpu()
+        given = None if part is None or self._reads_part is False else per_position(part, real.shape, 0)
+        if not taken.any():
+            return Aligned(real, taken)
+        if given is not None and _decides(given, gradient.cpu(), taken):
+            self._reads_part, self.description = True, spell(self._part)
+            return Aligned(real, taken, given)
+        del gradient
+        # The first sum may still lack the loss's minus sign.
+        gradient = self._gradient(self._scalars[0] * _GAIN, None, value)
+        lowest, highest = gradient.argmin(-1), gradient.argmax(-1)
+        pulled = lowest.where((gradient < 0).sum(-1) == 1, highest.where((gradient > 0).sum(-1) == 1, -1)).cpu()
+        taken &= (gradient != 0).any(-1).cpu()
+        if self._reads_part or gradient.shape[-1] == 1 or (pulled[taken] < 0).any():
+            raise NoPositionsError("no label for each position can be told from its loss")
+        self._reads_part = False
+        return Aligned(real, taken, pulled[..., None])
+
+    def _as_given(self, real: torch.Tensor, part: torch.Tensor | None) -> Aligned:
+        """The labels in a step that has no loss to ask."""
+        given = None if part is None else per_position(part, real.shape, 0)
+        if self._scoring is None or given is None:
+            raise NoPositionsError("the batch has no label for each position")
+        if self._scoring.is_input:
+            if not self._positions.is_causal:
+                raise NoPositionsError("its labels are its inputs")
+            self.description = f"{spell(self._part)} one position on, since it equals a causal model's input"
+            given = F.pad(given[:, 1:], (0, 0, 0, 1), value=-1).where(F.pad(real[:, 1:], (0, 1))[..., None], -1)
+        is_void = (given < 0) | ((given == _VOID) & (real.dim() > 2) & (self._units > 1))
+        return Aligned(real, real & ~is_void.all(-1), given)
 
     def _total(self) -> torch.Tensor:
-        """A sum of the step's scalars in which no two cancel."""
+        """The loss that the step returned, or else a sum of its scalars in which no two cancel."""
+        result = self._step.result
+        returned = result.get("loss") if isinstance(result, Mapping) else result
+        if returned is not None and any(returned is scalar for scalar in self._scalars):
+            return _GAIN * returned
         scalars = torch.stack([scalar.float() for scalar in self._scalars]).nan_to_num(0, 0, 0)
-        return (
-            _GAIN * (scalars * (1 + torch.rand(len(scalars), generator=self._random, device="cpu")).to(scalars)).sum()
-        )
+        weights = 1 + torch.rand(len(scalars), generator=self._random, device="cpu")
+        return _GAIN * (scalars * weights.to(scalars)).sum()
 
     def _gradient(self, result: torch.Tensor, factors: torch.Tensor | None, value: Any) -> torch.Tensor:
         """(samples, positions…, units) at the anchor."""
@@ -248,3 +270,26 @@ class Alignment:
             if self._positions.anchor.layout.kind == "sorted"
             else grid.tensor
         )
+
+
+def _decides(labels: torch.Tensor, gradient: torch.Tensor, taken: torch.Tensor) -> bool:
+    """Whether, within each sample, positions with one label have one gradient. A mask only zeroes it."""
+    zeros = (labels == 0).expand_as(gradient) if labels.shape[-1] in (1, gradient.shape[-1]) else None
+    if zeros is not None and zeros.any() and not gradient[zeros].any():
+        return False
+    # The first samples tell, and a vocabulary is wide.
+    places = taken.nonzero()[: _MOST_CHECKED // gradient.shape[-1]].T
+    rows, samples = gradient[*places].double(), places[0][:, None].double()
+
+    def variance(keys: torch.Tensor) -> float:
+        """Among rows with equal keys; infinite if there are none, which is no evidence."""
+        _, cells, sizes = keys.unique(dim=0, return_inverse=True, return_counts=True)
+        means = rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, cells, rows) / sizes[:, None]
+        return (
+            float((rows - means[cells]).square().sum()) / (len(rows) - len(sizes))
+            if len(sizes) < len(rows)
+            else math.inf
+        )
+
+    left = variance(torch.cat([samples, labels[*places].double().nan_to_num(-1)], 1))
+    return left < _UNEXPLAINED * max(variance(samples), 0.01 * float(rows.square().sum(1).mean()))

@@ -89,7 +89,12 @@ def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, 
                         _STEP: np.full(len(best), len(steps)),
                     }
                     for name, values in given.items():
-                        part[name] = _at(values, named[name], cells, owners, aligned, size, plan.route.batch_axis)
+                        by_position = per_position(values, aligned.real.shape, plan.route.batch_axis)
+                        part |= {} if by_position is None else {name: by_position[*cells.places.numpy()]}
+                        if _is_by_sample(values, size, cells.shape):
+                            part[name, _SAMPLE] = values[owners].reshape(len(owners), values[0].size)
+                        elif by_position is None:
+                            raise _misfit(named[name], values, aligned)
                     if aligned.labels is not None:
                         part |= dict.fromkeys(scored, on_host(aligned.labels[*cells.places]))
                     parts += [part] * bool(len(best))
@@ -100,7 +105,10 @@ def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, 
                     break
     if positions < 3:
         raise NoPositionsError("hardly any position has a label")
-    columns = {name: _joined(parts, name, named) for name in parts[0]}
+    columns = {name: _joined(parts, name, named) for name in (_SAMPLE, _KEY, _STEP, *named)}
+    columns |= {name: _joined(parts, name, named) for name in scored}
+    if scored and not plan.positions.scoring.losses and len(np.unique(columns[scored[0]], axis=0)) == 1:  # type: ignore[union-attr]
+        raise NoPositionsError("its loss has a mask and no label for each position")
     # A layer without positions has a row for each sample, and must not be mistaken for one that has.
     rows = np.sort(columns[_KEY].argsort()[: (most := min(count, positions)) - (most == samples)])
     is_row = np.isin(np.arange(len(columns[_KEY])), rows)
@@ -140,25 +148,26 @@ def _cells(aligned: Aligned, index: torch.Tensor) -> Cells:
     return Cells(index, tuple(aligned.real.shape[1:]), None if aligned.in_loss is None else aligned.in_loss[*index])
 
 
-def _at(
-    values: np.ndarray, source: LabelSource, cells: Cells, owners: np.ndarray, aligned: Aligned, size: int, axis: int
-) -> np.ndarray:
-    """Some positions' own values, or else those of their samples."""
-    if (found := per_position(values, aligned.real.shape, axis)) is not None:
-        return found[*cells.places.numpy()]
-    # Tokens of another length may be aligned with either end.
-    are_tokens = values.ndim == 2 and values.shape[1] > 2 and values.dtype.kind in "iu" and values.max() > 1
-    if values.ndim not in (1, 2) or len(values) != size or are_tokens:
-        raise ValueError(
-            f"{source.description} has shape {values.shape}, and the positions have {tuple(aligned.real.shape)}. Give "
-            "a function of the batch that yields a value for each position or for each sample, such as "
-            "lambda batch: batch[0][:, :-1]."
-        )
-    return values[owners].reshape(len(owners), values[0].size)
+def _is_by_sample(values: np.ndarray, size: int, shape: tuple[int, ...]) -> bool:
+    """Whether a part of a batch can be one value or vector for each sample. Tokens of another length are not."""
+    if values.ndim not in (1, 2) or len(values) != size:
+        return False
+    is_long = values.ndim == 2 and len(shape) == 1 and 2 * values.shape[1] > shape[0] > 2
+    return not (is_long and values.dtype.kind in "iu" and values.max() > 1)
+
+
+def _misfit(source: LabelSource, values: np.ndarray, aligned: Aligned) -> ValueError:
+    return ValueError(
+        f"{source.description} has shape {values.shape}, and the positions have {tuple(aligned.real.shape)}. Give a "
+        "function of the batch that yields the positions' shape, such as lambda batch: batch[0][:, :-1], or one value "
+        "for each sample."
+    )
 
 
 def _joined(parts: list[dict[Any, np.ndarray]], name: Any, named: Mapping[Any, LabelSource]) -> np.ndarray:
-    if len(shapes := {part[name].shape[1:] for part in parts}) > 1:
-        where = named[name].description if name in named else "The loss's target"
-        raise ValueError(f"{where} has {sorted(shapes)} values a row in different batches. Give equally many in all.")
-    return np.concatenate([part[name] for part in parts])
+    """A column by position if it is so in all batches, since a vector may be as long as some by chance."""
+    for key in name, (name, _SAMPLE):
+        if all(key in part for part in parts) and len({part[key].shape[1:] for part in parts}) == 1:
+            return np.concatenate([part[key] for part in parts])
+    where = named[name].description if name in named else "The loss's target"
+    raise ValueError(f"{where} has another number of values for a row in each batch. Give equally many in all.")

@@ -33,12 +33,14 @@ class Step:
         padding: What it has revealed of its padding so far.
         owners: The sample of each row, by each joint of the batch and each index that has reordered it so far.
         loss: The input and target of the loss that was asked for, once it has been reached.
+        result: What it returned, if a listener has followed it to its end.
     """
 
     samples: int
     padding: Padding
     owners: dict[Any, torch.Tensor | None] = field(default_factory=dict)
     loss: tuple[torch.Tensor, torch.Tensor] | None = None
+    result: Any = None
 
 
 class Layout(NamedTuple):

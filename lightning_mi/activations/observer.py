@@ -58,7 +58,6 @@ class Observer:
         self._targets: dict[str, classes.Target] = {}
         self._groups: np.ndarray | None = None
         self._census: Census | None = None
-        self._no_positions: str | None = None
         self._refusals: dict[str, str] = {}
 
     def observe(self, moment: Moment, statistics: norms.Statistics | None = None) -> Iterator[Observation]:
@@ -99,13 +98,13 @@ class Observer:
         plan = self._parts[0]
         lines = [f"layers (units): {', '.join(f'{name} ({width})' for name, width in self.widths.items())}"]
         if plan.positions:
+            first = ", and so is the first position, as in any causal model" * plan.positions.is_causal
             lines.append(
                 "a row is one position, and those of one sample are held out together. Padding and what the loss "
-                f"ignores are left out{', and so is the first position, an attention sink' * plan.positions.is_causal}"
-                ". Pass rows='samples' for one row a sample."
+                f"ignores are left out{first}. Pass rows='samples' for one row a sample."
             )
-        elif self._no_positions:
-            lines.append(f"a row is one sample and not one position, since {self._no_positions}")
+        elif plan.no_positions:
+            lines.append(f"a row is one sample and not one position, since {plan.no_positions}")
         lines += [f"{how}: {names}" for how, names in _grouped(self.poolings).items()]
         if wide := [f"{name} (from {width:,})" for name, width in self._unprojected.items() if width > WIDEST]:
             lines.append(f"projected to {WIDEST:,} units by a seeded random map: {', '.join(wide)}")
@@ -168,9 +167,9 @@ class Observer:
                 if choices.rows is not None:
                     raise
                 scoring = plan.positions.scoring
-                self._no_positions = str(error) if scoring and scoring.losses else None
+                reason = str(error) if scoring and scoring.is_likely else None
                 choices = replace(choices, rows="samples")
-                plan = make_plan(runner, first, choices, statistics)
+                plan = replace(make_plan(runner, first, choices, statistics), no_positions=reason)
         if census:
             plan, probe = self._at_positions(plan, census), ProbeHead(probe, census.batches, census.samples)
         plan, trial = self._try(runner, plan, first, statistics)
@@ -195,7 +194,7 @@ class Observer:
         self._unprojected = {name: trial.widths[name] for name in self.widths}
         self.poolings = {name: trial.poolings[name] + ", unmixed" * unmixed for name in self.widths}
         for name in (tap.name for tap in plan.taps if census and not tap.cover and tap.name in self.widths):
-            self.poolings[name] += ", with one row a sample and only I(X;T), as it has no such positions"
+            self.poolings[name] += ", with one row a sample and only I(X;T), as its positions are not the rows"
         return found, again
 
     def _at_positions(self, plan: Plan, census: Census) -> Plan:

@@ -103,6 +103,7 @@ class Reader:
             with suppress(StepEnded), torch.no_grad():
                 with FunctionWatcher(self._hear, names, self._runner.at_update) if watch else nullcontext():
                     result = self._runner.run(data, index)
+                step.result = result if listener else None
                 self._show([Spot("result")], result)
         except Exception as error:
             # What follows the model is bookkeeping, which may well need a logger or an epoch of its own.

@@ -79,7 +79,9 @@ def merged(scores: torch.Tensor, classes: Sequence[int]) -> torch.Tensor:
     [[1.0, 3.0]]
     """
     logits = _logits(scores)
-    kept = torch.tensor([unit for unit in classes if unit < logits.shape[1]], dtype=torch.int64, device=logits.device)
+    if max(classes) >= logits.shape[1]:
+        raise ValueError("The labels are not units of the output.")
+    kept = torch.tensor(classes, dtype=torch.int64, device=logits.device)
     return torch.cat([logits[:, kept], logits.index_fill(1, kept, -math.inf).logsumexp(1, keepdim=True)], 1)
 
 

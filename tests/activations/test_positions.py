@@ -238,7 +238,7 @@ def test_an_encoder_as_long_as_its_decoder_is_pooled(same_text):
     assert_rows(observation, {"decoder": states}, NEXT, (NEXT != 0) & LATER, model.head(states))
     mean = (memory * (source != 0)[..., None]).sum(1) / (source != 0).sum(1, keepdim=True)
     torch.testing.assert_close(observation.layers["encoder"], mean.detach(), atol=1e-5, rtol=1e-4)
-    assert "only I(X;T), as it has no such positions: encoder" in said
+    assert "only I(X;T), as its positions are not the rows: encoder" in said
 
 
 class UNet(nn.Module):
@@ -457,3 +457,118 @@ def test_maps_without_a_label_for_each_pixel_stay_samples(loss):
     observation, _ = observe(UNet(1), step, batches_of(IMAGES, TAGS[:, 0]))
     assert {len(t) for t in observation.layers.values()} == {COUNT}
     assert observation.groups is None
+
+
+@pytest.mark.parametrize("part", [slice(0, 4), slice(4, 8)])
+def test_a_head_that_is_given_half_of_the_sequence(part):
+    def step(model, batch):
+        return F.cross_entropy(model.head(model.hidden(batch[0])[:, part]).mT, batch[1][:, part])
+
+    model, tokens = Attending(causal=False), TOKENS.clamp(min=1)
+    observation, _ = observe(model, step, batches_of(tokens, TAGS), "act")
+    assert_rows(observation, {"act": model.hidden(tokens)[:, part]}, TAGS[:, part], TAGS[:, part] >= 0)
+
+
+def test_the_other_chunks_of_a_head_do_not_get_the_first_ones_labels():
+    def step(model, batch):
+        chunks = zip(model.hidden(batch[0]).split(4, 1), batch[1].split(4, 1), strict=True)
+        return sum(F.cross_entropy(model.head(states).mT, labels) for states, labels in chunks)
+
+    observation, _ = observe(Attending(causal=False), step, batches_of(TOKENS.clamp(min=1), TAGS), ["act", "head"])
+    assert {name: len(t) for name, t in observation.layers.items()} == {
+        "act": 4 * COUNT,
+        "head": 4 * COUNT,
+        "head:2": COUNT,
+    }
+
+
+def logging_another_mean(logits, y):
+    losses = F.cross_entropy(logits, y, reduction="none")
+    losses.mean().item()
+    return (losses * (y > 0)).sum()
+
+
+WEIGHTLESS = {
+    "class": (3, lambda z, y: F.cross_entropy(z, y, weight=torch.tensor([0.0, 1, 2]))),
+    "empty": (3, lambda z, y: F.cross_entropy(z, F.one_hot(y, 3).movedim(-1, 1) * (y > 0).float()[:, None])),
+    "pixel": (1, lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], (y > 1).float(), weight=(y > 0).float())),
+    "later": (3, logging_another_mean),
+}
+
+
+@pytest.mark.parametrize("way", WEIGHTLESS)
+def test_positions_without_weight_are_no_rows(way):
+    classes, loss = WEIGHTLESS[way]
+    model = UNet(classes)
+    observation, _ = observe(model, lambda m, b: loss(m(b[0]), b[1]), batches_of(IMAGES, PIXELS), "first")
+    assert_rows(observation, {"first": model.first(IMAGES).movedim(1, -1)}, PIXELS, PIXELS > 0)
+
+
+def test_a_written_out_loss_on_flipped_pictures_has_flipped_labels():
+    def step(model, batch):
+        return -(model(batch[0].flip(-1)).log_softmax(1) * F.one_hot(batch[1].flip(-1), 3).movedim(-1, 1)).mean()
+
+    model = UNet()
+    observation, _ = observe(model, step, batches_of(IMAGES, PIXELS), "first")
+    assert_rows(observation, {"first": model.first(IMAGES.flip(-1)).movedim(1, -1)}, PIXELS.flip(-1), PIXELS >= 0)
+
+
+UNTOLD = {
+    "flipped_dice": lambda z, y, x: binary_dice(z, y.flip(-1)),
+    "mask_of_a_regression": lambda z, y, x: ((z - x - 9).abs() * y[:, None]).sum(),
+}
+
+
+@pytest.mark.parametrize("loss", UNTOLD)
+def test_a_part_that_does_not_decide_the_gradient_is_no_label(loss):
+    step = lambda model, batch: UNTOLD[loss](model(batch[0]), batch[1], batch[0])  # noqa: E731
+    observation, said = observe(UNet(1), step, batches_of(IMAGES, (PIXELS > 0).float()))
+    assert observation.labels is None
+    assert "a row is one sample and not one position" in said
+
+
+def test_labels_that_equal_a_causal_models_input_are_the_next_tokens_without_a_loss_too():
+    model = Attending()
+    observation, said = observe(model, None, batches_of(TOKENS, TOKENS.clone()))
+    assert_rows(observation, {"act": model.hidden(TOKENS)}, NEXT, (NEXT != 0) & LATER, model(TOKENS))
+    assert "one position on" in said
+
+
+def test_an_auxiliary_loss_for_each_token_does_not_displace_the_class():
+    def step(model, batch):
+        logits = model(batch[0])
+        return F.cross_entropy(logits[:, 3], batch[1]) + 0.1 * NEXT_TOKEN_LOSSES["sliced"](logits, batch[0])
+
+    observation, said = observe(Attending(), step, batches_of(TOKENS, TAGS[:, 0]))
+    assert observation.labels.tolist() == TAGS[:, 0].tolist()
+    assert "Pass rows='positions' for the other" in said
+
+
+def test_the_first_of_two_packed_documents_is_no_padding():
+    def step(model, batch):
+        x, same = model.embed(batch[0]), batch[2][:, None] == batch[2][..., None]
+        return F.cross_entropy(model.head(model.act(F.scaled_dot_product_attention(x, x, x, same))).mT, batch[1])
+
+    observation, _ = observe(Attending(), step, batches_of(TAGS + 1, TAGS, (~REAL).long()))
+    assert len(observation.labels) == TAGS.numel()
+
+
+def test_a_vector_as_long_as_some_batches_stays_one_for_each_sample():
+    tags = F.one_hot(torch.arange(COUNT) % 2, 6).float()
+    batches = [Batch([TAGS[rows, :n] + 1, tags[rows]], 8) for rows, n in ((slice(8), 6), (slice(8, 16), 8))]
+    observation, _ = observe(Attending(), next_token, batches, labels={"next": None, "tags": 1})
+    assert observation.targets["tags"].tolist() == (observation.groups % 2).tolist()
+
+
+def test_a_loss_at_each_step_of_a_loop_gives_no_labels_rather_than_the_wrong_steps():
+    def step(model, batch):
+        state, total = None, 0
+        for tokens, tags in zip(batch[0].T, batch[1].T, strict=True):
+            state = model.cell(model.embed(tokens), state)
+            total += F.cross_entropy(model.head(state), tags)
+        return total
+
+    model = nn.ModuleDict({"embed": nn.Embedding(5, 4), "cell": nn.GRUCell(4, 4), "head": nn.Linear(4, 3)})
+    observation, said = observe(model, step, batches_of(TOKENS, TAGS))
+    assert observation.labels is None
+    assert "at each step of a loop" in said

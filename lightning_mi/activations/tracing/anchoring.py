@@ -11,7 +11,7 @@ from lightning_mi.activations.layouts import Cover, Layout, Spot, Tap
 from lightning_mi.activations.positions import per_position
 from lightning_mi.activations.reader import Route
 from lightning_mi.activations.tracing.bench import Bench
-from lightning_mi.activations.tracing.covers import find_cover, is_causal, sketches
+from lightning_mi.activations.tracing.covers import Sketch, find_cover, is_causal, sketches
 from lightning_mi.activations.tracing.labelling import LabelSource
 from lightning_mi.activations.tracing.rows import Answer, Ownership
 from lightning_mi.activations.tracing.scoring import CLASS_LOSSES, NoPositionsError, Positions, Scoring
@@ -71,14 +71,15 @@ def with_covers(
     known = sketches(bench, route, [witness, *taps])
     if spot not in known:
         raise NoPositionsError(f"{anchor.name or 'its output'} has no positions")
-    witness = witness if witness.spot in known and known[witness.spot].shape == known[spot].shape else anchor
-    covered = [
-        replace(tap, cover=find_cover(bench, route, tap, witness, known, is_foreign=_is_foreign(own, seen)))
-        for tap, own in taps.items()
-    ]
+    if witness.spot not in known or known[witness.spot].shape != known[spot].shape:
+        witness, responding = anchor, seen
+    covered = []
+    for tap, own in taps.items():
+        relation = {"is_foreign": _is_foreign(own, seen), "is_later": responding in own.ancestry()}
+        covered.append(replace(tap, cover=find_cover(bench, route, tap, witness, known, **relation)))
     anchor = replace(anchor, cover=Cover("start", tuple(range(len(known[spot].shape)))))
-    start = _start(bench.trace, ownership, seen, anchor)
-    causal = anchor.is_causal or is_causal(bench, route, start, witness, known, attends=bench.trace.attends)
+    causal = any(tap.is_causal and tap.cover for tap in covered)
+    causal = causal or _is_causal(bench, ownership, route, witness, responding, known)
     call = next((one.producer for one in seen.ancestry() if one.producer and one.producer.returns_tensor), None)
     gate = Spot("output", call.name, call.number) if call else None
     has_float16 = any(one.dtype == torch.float16 for one in bench.trace.seen)
@@ -87,13 +88,12 @@ def with_covers(
 
 def with_sinks(bench: Bench, ownership: Ownership, route: Route, taps: Mapping[Tap, Seen]) -> dict[Tap, Seen]:
     """The taps of a model with attention, each knowing whether the sequence that it is a stage of is causal."""
-    trace = bench.trace
-    starts = {tap: _start(trace, ownership, seen, tap) for tap, seen in taps.items() if _is_sequence(tap, seen)}
-    ends = {start.spot: tap for tap, start in starts.items() if ownership.rows[taps[tap]].responds}
+    starts = {tap: _start(bench.trace, ownership, seen, tap) for tap, seen in taps.items() if _is_sequence(tap, seen)}
+    ends = {start: tap for tap, start in starts.items() if ownership.rows[taps[tap]].responds}
     known = sketches(bench, route, list(ends.values())) if ends else {}
-    causal = {spot for spot, end in ends.items() if is_causal(bench, route, starts[end], end, known, attends=True)}
+    causal = {start for start, end in ends.items() if _is_causal(bench, ownership, route, end, taps[end], known)}
     return {
-        replace(tap, has_sinks=True, is_causal=starts[tap].spot in causal) if tap in starts else tap: seen
+        replace(tap, has_sinks=True, is_causal=starts[tap] in causal) if tap in starts else tap: seen
         for tap, seen in taps.items()
     }
 
@@ -110,7 +110,10 @@ def scores_of(positions: Positions) -> Tap | None:
     losses = positions.scoring.losses if positions.scoring else ()
     if len(losses) == 1 and losses[0].site.function in CLASS_LOSSES:
         return Tap("", Spot("argument", losses[0].site, 0), Layout(), cover=Cover("picked"))
-    return positions.anchor if positions.is_output else None
+    # Other losses may take any units for anything.
+    is_binary = all("binary" in loss.site.function and loss.input and loss.input.channels == 1 for loss in losses)
+    has_classes = is_binary or losses[0].site.function in CLASS_LOSSES
+    return positions.anchor if positions.is_output and has_classes else None
 
 
 def _has_positions(ownership: Ownership, place: Place) -> bool:
@@ -129,7 +132,18 @@ def _is_sequence(tap: Tap, seen: Seen) -> bool:
     return len(seen.shape) == 3 - is_folded and tap.layout.kind != "joined" and not tap.channels_first
 
 
-def _start(trace: Trace, ownership: Ownership, seen: Seen, tap: Tap) -> Tap:
+def _is_causal(
+    bench: Bench, ownership: Ownership, route: Route, tap: Tap, seen: Seen, known: Mapping[Spot, Sketch]
+) -> bool:
+    """Whether a layer is causal from the start of its sequence on."""
+    if len(seen.shape) < 2:
+        return False
+    start = _start(bench.trace, ownership, seen, tap)
+    attends = any(start.time < time < seen.time for time in bench.trace.attention)
+    return is_causal(bench, route, _tap_at(bench.trace, ownership, start, tap), tap, known, attends=attends)
+
+
+def _start(trace: Trace, ownership: Ownership, seen: Seen, tap: Tap) -> Seen:
     """The first computed tensor on a layer's main path that has as many positions."""
     count = math.prod(seen.shape) // seen.shape[1 if tap.channels_first else -1]
     alike = [
@@ -138,7 +152,7 @@ def _start(trace: Trace, ownership: Ownership, seen: Seen, tap: Tap) -> Tap:
         if one.computed and one in ownership.rows and len(one.shape) > 1
         if math.prod(one.shape) == count * one.shape[1 if trace.is_channels_first(one) else -1]
     ]
-    return _tap_at(trace, ownership, alike[-1], tap) if alike and alike[-1] is not seen else tap
+    return alike[-1] if alike else seen
 
 
 def _tap_at(trace: Trace, ownership: Ownership, seen: Seen, like: Tap) -> Tap:

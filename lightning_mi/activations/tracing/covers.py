@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_mi.activations.layouts import Cover, Spot, Step, Tap
 from lightning_mi.activations.positions import Cells, covering, grid_of, located, real_positions
@@ -43,12 +44,25 @@ def sketches(bench: Bench, route: Route, taps: Sequence[Tap]) -> dict[Spot, Sket
 
 
 def find_cover(
-    bench: Bench, route: Route, tap: Tap, witness: Tap, known: Mapping[Spot, Sketch], *, is_foreign: bool
+    bench: Bench,
+    route: Route,
+    tap: Tap,
+    witness: Tap,
+    known: Mapping[Spot, Sketch],
+    *,
+    is_foreign: bool,
+    is_later: bool,
 ) -> Cover | None:
-    """How a layer covers the positions of a later one, the `witness`; None if it has no such positions.
+    """How a layer covers the positions of another, the `witness`; None if it has no such positions.
 
-    No change proves nothing, so then the shapes decide, unless the layer's main path begins at another input than the
-    witness's (`is_foreign`).
+    Args:
+        bench: The step.
+        route: What to note on the way.
+        tap: The layer.
+        witness: The other.
+        known: Their sketches.
+        is_foreign: Whether the layer's main path begins at another input than the witness's.
+        is_later: Whether the layer is computed from the witness, so that it cannot change it.
     """
     if tap.spot not in known:
         return None
@@ -57,29 +71,28 @@ def find_cover(
     if is_joined and (tap.layout != witness.layout or own.shape != before.shape):
         return None
     options = list(_options(own, before.shape))
-    if not options or tap.spot == witness.spot or (len(options) == 1 and len(options[0].axes) > 1):
+
+    def is_sure(cover: Cover) -> bool:
+        """The cell of a map covers its part of the picture, however far it reaches."""
+        return len(cover.axes) > 1 or (cover.kind == "patches" and not is_foreign)
+
+    if tap.spot == witness.spot or (is_later and own.shape == before.shape):
+        return options[0]
+    if not options or (len(options) == 1 and is_sure(options[0])):
         return next(iter(options), None)
-    cells = _late_cells(before)
-    # One pass serves all the covers along the same axes.
-    firsts = {cover.axes: cover for cover in reversed(options)}
-    changes = {axes: _change(bench, route, tap, cover, cells, witness, before) for axes, cover in firsts.items()}
-    if not any(change.any() for change in changes.values()):
-        return None if is_foreign else options[0]
-    everywhere = torch.ones(before.shape, device="cpu").nonzero().T
+    cells, everywhere = _late_cells(before), torch.ones(before.shape, device="cpu").nonzero().T
     contrasts = {
         cover: _contrast(
-            changes[cover.axes],
+            _change(bench, route, tap, cover, cells, witness, before),
             covering(cover, everywhere, before.shape, own.shape),
-            covering(firsts[cover.axes], cells.places[1:], before.shape, own.shape),
+            covering(cover, cells.places[1:], before.shape, own.shape),
             before.real,
         )
         for cover in options
     }
     margin = _MAP_MARGIN if len(before.shape) > 1 else _SEQUENCE_MARGIN
     best = next(cover for cover in options if contrasts[cover] >= max(contrasts.values()) / margin)
-    # The cell of a map covers its part of the picture, however far it reaches.
-    is_map = len(best.axes) > 1 or (best.kind == "patches" and not is_foreign)
-    return best if is_map or contrasts[best] > (_FOREIGN_CONTRAST if is_foreign else _CONTRAST) else None
+    return best if is_sure(best) or contrasts[best] > (_FOREIGN_CONTRAST if is_foreign else _CONTRAST) else None
 
 
 def is_causal(bench: Bench, route: Route, start: Tap, end: Tap, known: Mapping[Spot, Sketch], *, attends: bool) -> bool:
@@ -135,7 +148,12 @@ def _change(
     def visit(spot: Spot, value: Any, step: Step) -> Sketch | None:
         if spot != tap.spot:
             return _sketch(value, witness, step)
-        view, index = located(grid_of(value, tap, step), cover, cells)
+        if isinstance(value, PackedSequence):
+            numbers = value._replace(data=torch.arange(len(value.data), device=value.data.device)[:, None])
+            view, index = located(grid_of(numbers, tap, step), cover, cells)
+            view, index = value.data, (view[index][:, 0],)
+        else:
+            view, index = located(grid_of(value, tap, step), cover, cells)
         found = view[index]
         size = found.float().square().mean().sqrt().clamp(min=1e-3)
         view[index] = found + (size * signs(found.numel() + 1, view.device)[1:].view(found.shape)).to(found.dtype)

@@ -1,5 +1,6 @@
 """Finding each sample's label in a step."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -144,7 +145,10 @@ def _has_vector_target(trace: Trace, target: Any, origins: frozenset[Path], samp
 
 def _of_losses(trace: Trace, data: Any, samples: int, *, vectors: bool) -> LabelSource | None:
     """The target of torch's losses, if it derives from the batch and has, or picks from, one label a sample."""
-    sources = []
+    sources, lines = [], Counter(loss.site[:3] for loss in trace.losses)
+    if max(lines.values(), default=0) > 2 and any(map(trace.is_looped, trace.calls)):
+        # The layers are read at the loop's last step, and the first target is that of its first.
+        return LabelSource("the loss is called at each step of a loop, and not once on the stacked outputs")
     for loss in trace.losses:
         if loss.target is None or not loss.origins or MODEL in loss.origins:
             continue

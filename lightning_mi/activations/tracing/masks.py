@@ -45,19 +45,19 @@ class _Change(NamedTuple):
 
 
 def find_masks(
-    bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen], labels: Container[Path]
+    bench: Bench, ownership: Ownership, taps: Mapping[Tap, Seen], labels: Container[Path], *, only_evident: bool
 ) -> tuple[list[BatchMask], list[Tap]]:
     """The masks in the batch, and the taps with the mask that is about each.
 
     A mask or a vector of lengths counts if an input holds one filler under it, or if the model ignores what lies
     there. A filler alone counts if the step tests for it. Small classes may pass for lengths, so the `labels` are
-    never tried.
+    never tried. The first of two documents in one sequence is ignored too, hence `only_evident`.
     """
     outcome = ownership.last_responding(bench.trace.last_weights())
     layouts = {tap.spot: tap.layout for tap, seen in taps.items() if len(seen.shape) > 2}
     is_folded = any(tap.layout.kind in ("blocks", "tiles") for tap in taps)
     candidates = sorted(_candidates(bench, ownership), key=_rank) if layouts or is_folded else []
-    candidates = [one for one in candidates if one.is_evident or one.mask.path not in labels]
+    candidates = [one for one in candidates if one.is_evident or not (only_evident or one.mask.path in labels)]
     layouts |= {outcome.spot: ownership.rows[outcome].layout} if outcome else {}
     run = partial(bench.run, ownership.route, layouts, partial(_position_sums, layouts))
     base = run() if candidates else {}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -78,6 +77,7 @@ class Plan:
         projects: Whether very wide layers are projected, to bound memory.
         groups: Where the user's groups come from.
         positions: How to choose the rows, if they are positions.
+        no_positions: Why they are not, although the step seems to have a label for each.
         cells: Those rows in each step, once they have been chosen.
         target: Where the loss gets its target, and that target's checksum in the first of those steps.
         classes: The units of `scores` that stand for classes of their own. All others count as one.
@@ -98,6 +98,7 @@ class Plan:
     projects: bool = False
     groups: LabelSource | None = None
     positions: Positions | None = None
+    no_positions: str | None = None
     cells: Sequence[Cells] = ()
     target: tuple[Spot, int] | None = None
     classes: tuple[int, ...] | None = None
@@ -137,10 +138,14 @@ def make_plan(runner: Runner, batches: Iterable[Batch], choices: Choices, statis
         planner = _Planner(bench, ownership, runner, choices, own, scoring)
         if choices.rows == "positions":
             return planner.for_positions()
+        reason = None
         if choices.rows is None and choices.pool is None and planner.may_have_positions():
-            with suppress(NoPositionsError):
+            try:
+                planner.check_comes_first()
                 return planner.for_positions()
-        return planner.for_samples()
+            except NoPositionsError as error:
+                reason = str(error)
+        return replace(planner.for_samples(), no_positions=reason if scoring and scoring.is_likely else None)
 
 
 class _Planner:
@@ -168,6 +173,14 @@ class _Planner:
         named = [one.from_batch(self._data) for one in self._targets.values() if one.is_named and one.from_batch]
         return bool(self._scored) or not all(is_per_sample(values, self._samples) for values in named)
 
+    def check_comes_first(self) -> None:
+        """A loss for each position that follows one for each sample is an auxiliary one."""
+        sites = [loss.site for loss in self._trace.losses]
+        own, site = self._own, self._scoring.site if self._scoring else None
+        is_second = site and (sites.index(own.loss) < sites.index(site) if own.loss else own.asks_step)
+        if is_second and not any(one.is_named for one in self._targets.values()):
+            raise NoPositionsError("its first loss has a label for each sample. Pass rows='positions' for the other")
+
     def for_samples(self) -> Plan:
         trace, ownership, samples, own = self._trace, self._ownership, self._samples, self._own
         for source in self._targets.values():
@@ -179,7 +192,7 @@ class _Planner:
         tap_at = partial(_tap, trace, ownership, output=output, labels=own, alone=alone)
         taps, route = self._with_masks({tap_at(place): place.seen for place in places}, own.origins)
         targets = self._find_targets([mask.path for mask in route.masks])
-        if self._choices.pool in (None, "mean") and trace.attends:
+        if self._choices.pool in (None, "mean") and trace.attention:
             taps = anchoring.with_sinks(self._bench, ownership, route, taps)
         plan = self._plan(places, skipped, output, alone, list(taps), targets, route)
         scores = gate = None
@@ -212,10 +225,10 @@ class _Planner:
         tap_at = partial(_tap, trace, ownership, output=None, labels=self._own, alone=alone)
         place, is_output = anchoring.find_anchor(trace, ownership, scoring, output, places)
         everything = {tap_at(one): one.seen for one in (*places, place)}
-        taps, route = self._with_masks(everything, origins - trace.model_inputs)
+        taps, route = self._with_masks(everything, origins - trace.model_inputs, only_evident=scoring is not None)
         if scoring and any(mask.path == scoring.part for mask in route.masks):
             raise NoPositionsError("its loss has no label for each position")
-        if trace.attends:
+        if trace.attention:
             taps = anchoring.with_sinks(self._bench, ownership, route, taps)
         covered, positions = anchoring.with_covers(self._bench, ownership, route, taps, place.spot, scoring, is_output)
         anchor = positions.anchor
@@ -230,6 +243,9 @@ class _Planner:
             raise NoPositionsError("no target has a label for each position")
         scored = LabelSource("", loss=scoring.site if scoring else None, asks_step=True)
         targets = {name: scored if name in self._scored else one for name, one in self._targets.items()}
+        if self._scoring and self._scoring.losses and (void := self._scoring.losses[0].ignored) not in range(100):
+            # A value as far out as 255 means the same in labels that the user has derived from the loss's.
+            targets = {name: replace(one, ignored=void) if one.is_named else one for name, one in targets.items()}
         targets = self._targets if choices.labels is False else targets
         is_scored = choices.labels is not False and next(iter(targets)) in self._scored
         scores = anchoring.scores_of(positions) if is_scored else None
@@ -247,10 +263,16 @@ class _Planner:
         choices = self._choices
         return _choose(self._bench, self._ownership, self._runner, choices.layers, choices.pool, targets, labels)
 
-    def _with_masks(self, taps: dict[Tap, Seen], labels: frozenset[Path]) -> tuple[dict[Tap, Seen], Route]:
+    def _with_masks(
+        self, taps: dict[Tap, Seen], labels: frozenset[Path], *, only_evident: bool = False
+    ) -> tuple[dict[Tap, Seen], Route]:
         """The taps with their masks, and the route that reads those."""
         ownership, is_pooled = self._ownership, callable(self._choices.pool)
-        masks, masked = ([], list(taps)) if is_pooled else find_masks(self._bench, ownership, taps, labels)
+        masks, masked = (
+            ([], list(taps))
+            if is_pooled
+            else find_masks(self._bench, ownership, taps, labels, only_evident=only_evident)
+        )
         padders = {
             call.name: call.output in ownership.rows and ownership.rows[call.output].layout.axis == 1
             for call in self._trace.calls

@@ -29,6 +29,7 @@ class Scoring:
         losses: The calls of one of torch's losses, all from one line; none if the loss is written out or absent.
         part: Without those, a part of the batch that may be the labels as it is.
         is_met: Whether the step holds the output against anything.
+        is_input: Whether that part repeats one of the model's inputs wherever it has a label.
     """
 
     description: str
@@ -36,6 +37,12 @@ class Scoring:
     losses: tuple[Loss, ...] = ()
     part: Path | None = None
     is_met: bool = True
+    is_input: bool = False
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether the user would expect positions as the rows. Anything else that meets the output may be a mask."""
+        return self.part is not None or (self.site is not None and self.site.function in CLASS_LOSSES)
 
     @property
     def site(self) -> Site | None:
@@ -93,9 +100,11 @@ def find_scoring(trace: Trace, data: Any, samples: int, own: LabelSource, *, any
     for paths in [path for path in met if path in usual], tokens, [path for path in met if path in classes]:
         if paths:
             part = paths[0] if paths[0] in classes else None
-            return Scoring("the target of the step's own loss", frozenset(paths[:1]), part=part)
+            return Scoring(f"what the step's own loss makes of {spell(paths[0])}", frozenset(paths[:1]), part=part)
     if usual and own.from_batch is None and not trace.losses:
-        return Scoring(spell(usual[0]), frozenset(usual[:1]), part=usual[0], is_met=False)
+        labels, inputs = parts[usual[0]], [parts[path] for path in trace.model_inputs if path in parts]
+        is_input = any(one.shape == labels.shape and bool(((one == labels) | (labels < 0)).all()) for one in inputs)
+        return Scoring(spell(usual[0]), frozenset(usual[:1]), part=usual[0], is_met=False, is_input=is_input)
     return None
 
 

@@ -128,7 +128,7 @@ class Trace:
         model_inputs: The parts of the batch that reached the weights.
         positions: The position axes' sizes that convolutions (True) and other weight layers (False) met.
         updates: How many backward passes and updates it was let past.
-        attends: Whether it used attention.
+        attention: The times at which it used attention.
     """
 
     modules: dict[str, nn.Module]
@@ -143,7 +143,7 @@ class Trace:
     model_inputs: set[Path] = field(default_factory=set)
     positions: set[tuple[bool, tuple[int, ...]]] = field(default_factory=set)
     updates: int = 0
-    attends: bool = False
+    attention: list[int] = field(default_factory=list)
 
     def is_looped(self, call: Call) -> bool:
         """Whether a module is stepped through time, so that only its last call makes a layer."""
@@ -222,7 +222,8 @@ class _Tracer:
         self.trace.calls.append(call)
         self._open.append(call)
         # A fused kernel is no function of torch's.
-        self.trace.attends |= type(module).__name__.endswith("Attention")
+        if type(module).__name__.endswith("Attention"):
+            self.trace.attention.append(next(self._clock))
         if isinstance(module, nn.Embedding) and module.padding_idx is not None and args:
             # The comparison is heard like any of the step's own.
             args[0].eq(module.padding_idx)
@@ -252,7 +253,8 @@ class _Tracer:
         if site.function in ("linear", "layer_norm", "rms_norm") and given[0] in self._seen:
             self._seen[given[0]][1].has_units_last = True
         is_square = bool(given) and not given[0].is_nested and given[0].dim() > 2 and len(set(given[0].shape[-2:])) == 1
-        trace.attends |= "attention" in site.function or (site.function == "softmax" and is_square)
+        if "attention" in site.function or (site.function == "softmax" and is_square):
+            trace.attention.append(next(self._clock))
         if is_loss:
             self._note_loss(site, given, kwargs)
         if given and origins[0] - {MODEL} and any(permutation(site, args, n) is not None for n in self._sizes if n > 1):
