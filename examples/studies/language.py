@@ -27,7 +27,7 @@ LAYERS = ["transformer.drop", "transformer.h.?", "transformer.ln_f", "lm_head"]
 class Settings:
     quick: bool = False
     length: int = 64
-    rows: tuple[int, ...] = (2048, 8192)
+    rows: tuple[int, ...] = (2048,)
 
 
 QUICK = Settings(quick=True, length=32, rows=(512,))
@@ -83,8 +83,10 @@ def draw(history: History) -> Figure:
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = options("language", __doc__).parse_args(argv)
-    out, settings = arguments.out, QUICK if arguments.quick else Settings()
+    parser = options("language", __doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=Settings.rows, help="how many tokens to measure")
+    arguments = parser.parse_args(argv)
+    out, settings = arguments.out, QUICK if arguments.quick else Settings(rows=tuple(arguments.rows))
     begin(out, settings)
     model, tokens = model_and_tokens(settings.quick)
     passages = tokens.unfold(0, settings.length, settings.length)

@@ -26,6 +26,8 @@ def gradient_values(runner: Runner, batches: Iterable[Batch], seed: int) -> dict
         for name, module in named_modules(runner.model).items()
         if name and (weights := [p for p in module.parameters(recurse=False) if p.dim() > 1])
     }
+    if not layers:
+        return {}
     values = {name: {("weights", "norm"): Value(_norm(weights))} for name, weights in layers.items()}
     means: dict[torch.Tensor, torch.Tensor] = {}
     spreads: dict[torch.Tensor, float] = {}

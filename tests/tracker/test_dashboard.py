@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 from torch import nn
 
@@ -217,3 +218,15 @@ def test_an_evaluation_has_pictures_of_its_own_beside_the_fits(tmp_path):
     run.trainer.validate(run.model, loaders(run.model)[1], verbose=False)
     own = [tag.replace("mi", "mi_validate") for tag in PICTURES[:3]]
     assert sorted(events(run.trainer.log_dir).Tags()["images"]) == [*PICTURES[:3], *own, "mi_depth/validate"]
+
+
+def test_a_subclass_that_changes_the_steps_changes_ours_too_and_keeps_the_pictures(tmp_path):
+    class ByEpoch(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics(metrics, 100 + metrics["epoch"])
+
+    logger = ByEpoch(tmp_path)
+    fit(tmp_path, callback={"every_n_epochs": 1, "layers": "net.5"}, logger=logger, limit_train_batches=1)
+    found = events(logger.log_dir)
+    assert [event.step for event in found.Scalars("mi_kernel_i_xt/net.5")] == [100, 100, 101]
+    assert PICTURES[0] in found.Tags()["images"]

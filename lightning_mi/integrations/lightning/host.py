@@ -113,13 +113,21 @@ class TrainerHost(Host):
         return ["the curves show the weights that are being trained, not their average"] * averages
 
     def _logger_of(self, logger: Any, prefix: str) -> Logger:
+        """A subclass with a `log_metrics` of its own may change steps or keys, so the scalars go through that."""
+        plain = partial(ScalarsOnly, type(logger).__name__, partial(self._log, logger), partial(self._log, logger))
+        known: Logger
         if isinstance(logger, TENSORBOARD_LOGGERS):
-            return TensorBoard(logger.experiment, internals.key_lead(logger))
-        if "WandbLogger" in _kinds(logger):
-            return WandB(logger.experiment, prefix, internals.key_lead(logger))
-        if "MLFlowLogger" in _kinds(logger):
-            return MLflow(logger.experiment, logger.run_id, internals.key_lead(logger))
-        return ScalarsOnly(type(logger).__name__, partial(self._log, logger), partial(self._log, logger))
+            known = TensorBoard(logger.experiment, internals.key_lead(logger))
+        elif "WandbLogger" in _kinds(logger):
+            known = WandB(logger.experiment, prefix, internals.key_lead(logger))
+        elif "MLFlowLogger" in _kinds(logger):
+            known = MLflow(logger.experiment, logger.run_id, internals.key_lead(logger))
+        else:
+            return plain()
+        is_lightnings = logger.log_metrics.__module__.startswith(
+            ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+        )
+        return known if is_lightnings else plain(known)
 
     def _log(self, logger: Any, scalars: Mapping[str, float], step: int, finished: float | None = None) -> None:
         # Rows of a table need their epoch.

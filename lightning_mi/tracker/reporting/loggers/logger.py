@@ -49,17 +49,20 @@ class Logger:
 
 
 class ScalarsOnly(Logger):
-    """Calls `log(scalars, step)` for the present, and `log_past(scalars, step, epoch)` for an earlier measurement."""
+    """Calls `log(scalars, step)` for the present, and `log_past(scalars, step, epoch)` for an earlier measurement.
 
-    takes_pages = False
+    Pictures and text go to `pages`, if there is such a logger.
+    """
 
     def __init__(
         self,
         name: str,
         log: Callable[[Mapping[str, float], int], Any],
         log_past: Callable[[Mapping[str, float], int, float], Any],
+        pages: Logger | None = None,
     ) -> None:
         self.name, self._log, self._log_past = name, log, log_past
+        self._pages, self.takes_pages = pages or Logger(), pages is not None
 
     def log(self, entry: Entry) -> None:
         self._log(entry.scalars, entry.step)
@@ -67,3 +70,12 @@ class ScalarsOnly(Logger):
     def log_past(self, entries: Sequence[Entry], *, final: bool) -> None:
         for entry in entries:
             self._log_past(*entry)
+
+    def show(self, cards: Mapping[str, "Card"], now: Entry) -> None:
+        self._pages.show(cards, now)
+
+    def write(self, key: str, markdown: str, now: Entry) -> None:
+        self._pages.write(key, markdown, now)
+
+    def finish(self) -> None:
+        self._pages.finish()
