@@ -27,6 +27,7 @@ nav:
   - reading.md
   - Guides:
       - watching.md
+      - language.md
       - self-supervised.md
       - trained.md
       - attributes.md

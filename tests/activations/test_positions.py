@@ -572,3 +572,18 @@ def test_a_loss_at_each_step_of_a_loop_gives_no_labels_rather_than_the_wrong_ste
     observation, said = observe(model, step, batches_of(TOKENS, TAGS))
     assert observation.labels is None
     assert "at each step of a loop" in said
+
+
+@pytest.mark.parametrize("pick", [lambda z: z[:, -1], lambda z: z.amax(1)])
+def test_tags_that_one_position_answers_for_are_their_samples(pick):
+    tags = (TAGS[:, :3] > 0).float()
+    step = lambda m, b: F.binary_cross_entropy_with_logits(pick(m.head(m.hidden(*b[:2]))), b[2])  # noqa: E731
+    observation, said = observe(Recurrent(), step, batches_of(TOKENS, LENGTHS, tags))
+    assert (len(observation.labels), observation.groups) == (COUNT, None)
+    assert "the target of binary_cross_entropy_with_logits" in said
+
+
+def test_a_denoiser_keeps_its_pictures_classes():
+    batches = [Batch({"x": x, "clean": x / 2, "label": y}) for (x, y), *_ in batches_of(IMAGES, TAGS[:, 0])]
+    observation, _ = observe(UNet(1), lambda model, batch: F.mse_loss(model(batch["x"]), batch["clean"]), batches)
+    assert observation.labels.tolist() == TAGS[:, 0].tolist()

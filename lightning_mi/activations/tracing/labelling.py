@@ -12,7 +12,7 @@ import torch
 from lightning_mi.activations.batches import Path, follow, spell, tensors, walk
 from lightning_mi.activations.functions import Site
 from lightning_mi.activations.tracing.lineage import MODEL
-from lightning_mi.activations.tracing.trace import Trace
+from lightning_mi.activations.tracing.trace import Seen, Trace
 from lightning_mi.labels import is_distribution, likeliest, on_host
 
 # A key, an index or a function of the batch.
@@ -136,11 +136,12 @@ def check_per_sample(source: LabelSource, data: Any, samples: int, argument: str
         )
 
 
-def _has_vector_target(trace: Trace, target: Any, origins: frozenset[Path], samples: int) -> bool:
+def _has_vector_target(trace: Trace, scores: Seen | None, target: Any, origins: frozenset[Path], samples: int) -> bool:
     """Whether a target is several tags or numbers for each sample, and not the input to be reconstructed."""
     last = trace.last_weights()
-    is_alike = last is not None and is_vectors(target, samples) and last.shape == target.shape
-    return is_alike and not origins & trace.model_inputs
+    if last is None or scores is None or not is_vectors(target, samples):
+        return False
+    return scores.shape == target.shape == (samples, last.channels) and not origins & trace.model_inputs
 
 
 def _of_losses(trace: Trace, data: Any, samples: int, *, vectors: bool) -> LabelSource | None:
@@ -152,7 +153,7 @@ def _of_losses(trace: Trace, data: Any, samples: int, *, vectors: bool) -> Label
     for loss in trace.losses:
         if loss.target is None or not loss.origins or MODEL in loss.origins:
             continue
-        is_vector = vectors and _has_vector_target(trace, loss.target, loss.origins, samples)
+        is_vector = vectors and _has_vector_target(trace, loss.input, loss.target, loss.origins, samples)
         parts = {path: follow(data, path) for path in loss.origins}
         paths = [path for path, part in parts.items() if is_per_sample(part, samples) or is_vector]
         # The others are the mask that picked them.
@@ -207,7 +208,7 @@ def _of_batch(trace: Trace, data: Any, samples: int, taken: Container[Path]) -> 
 def _of_vectors(trace: Trace, data: Any, samples: int) -> LabelSource | None:
     """Tags or numbers in the output's shape, under a usual key or as the second of a pair."""
     for path, item in tensors(data).items():
-        if is_usual(path, data) and _has_vector_target(trace, item, frozenset([path]), samples):
+        if is_usual(path, data) and _has_vector_target(trace, trace.last_weights(), item, frozenset([path]), samples):
             return LabelSource(spell(path), partial(follow, path=path), frozenset([path]))
     return None
 

@@ -29,7 +29,14 @@ from lightning_mi.activations.tracing.labelling import (
 )
 from lightning_mi.activations.tracing.masks import find_masks
 from lightning_mi.activations.tracing.rows import Answer, Ownership, find_rows, mixes_at_times
-from lightning_mi.activations.tracing.scoring import NoPositionsError, Positions, Scoring, find_scoring, is_scoring
+from lightning_mi.activations.tracing.scoring import (
+    CLASS_LOSSES,
+    NoPositionsError,
+    Positions,
+    Scoring,
+    find_scoring,
+    is_scoring,
+)
 from lightning_mi.activations.tracing.selection import Layers, Place
 from lightning_mi.activations.tracing.trace import Seen, Trace
 from lightning_mi.quantities import ONLY_TARGET
@@ -174,12 +181,15 @@ class _Planner:
         return bool(self._scored) or not all(is_per_sample(values, self._samples) for values in named)
 
     def check_comes_first(self) -> None:
-        """A loss for each position that follows one for each sample is an auxiliary one."""
-        sites = [loss.site for loss in self._trace.losses]
+        """A label for each sample outranks a loss for each position that is auxiliary, or that scores no classes."""
         own, site = self._own, self._scoring.site if self._scoring else None
-        is_second = site and (sites.index(own.loss) < sites.index(site) if own.loss else own.asks_step)
-        if is_second and not any(one.is_named for one in self._targets.values()):
+        if site is None or any(one.is_named for one in self._targets.values()):
+            return
+        sites = [loss.site for loss in self._trace.losses]
+        if sites.index(own.loss) < sites.index(site) if own.loss else own.asks_step:
             raise NoPositionsError("its first loss has a label for each sample. Pass rows='positions' for the other")
+        if own.from_batch and site.function not in CLASS_LOSSES and "binary" not in site.function:
+            raise NoPositionsError("its loss scores no classes")
 
     def for_samples(self) -> Plan:
         trace, ownership, samples, own = self._trace, self._ownership, self._samples, self._own

@@ -132,7 +132,8 @@ def _follows_positions(loss: Loss, samples: int) -> bool:
     """Whether the last weights before a loss gave other than one vector for each sample."""
     assert loss.input is not None
     made = next((seen for seen in loss.input.ancestry() if not seen.is_sole), loss.input)
-    has_one_each = loss.site.function in CLASS_LOSSES and loss.input.shape[:-1] == (samples,)
+    is_vector = loss.site.function in CLASS_LOSSES or loss.input.shape[-1:] == (made.channels,)
+    has_one_each = is_vector and loss.input.shape[:-1] == (samples,)
     return made.is_picked or (not has_one_each and made.shape[:-1] != (samples,))
 
 
