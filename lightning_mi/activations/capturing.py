@@ -18,7 +18,8 @@ from lightning_mi.activations.pooling import Pool, check_pool
 from lightning_mi.activations.recorder import record
 from lightning_mi.activations.runner import Runner, call_model
 from lightning_mi.activations.sandbox import untouched, waiting_lazy_modules
-from lightning_mi.activations.tracing.plan import Choices, make_plan
+from lightning_mi.activations.tracing.plan import Choices
+from lightning_mi.activations.tracing.planning import make_plan
 from lightning_mi.activations.tracing.selection import Layers, check_layers
 
 

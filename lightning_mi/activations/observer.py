@@ -15,7 +15,8 @@ from lightning_mi.activations.census import Census, take_census
 from lightning_mi.activations.pooling import WIDEST
 from lightning_mi.activations.recorder import Recorder, record
 from lightning_mi.activations.runner import Runner
-from lightning_mi.activations.tracing.plan import NO_ROWS, Choices, Plan, make_plan
+from lightning_mi.activations.tracing.plan import Choices, Plan
+from lightning_mi.activations.tracing.planning import NO_ROWS, make_plan
 from lightning_mi.activations.tracing.scoring import NoPositionsError
 from lightning_mi.labels import UNLABELLED, group_codes
 from lightning_mi.observation import Moment, Observation
