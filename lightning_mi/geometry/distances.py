@@ -143,8 +143,13 @@ class Distances:
             add_products(chunk, matrix)
 
         def fill(place: tuple[slice, slice]) -> None:
-            matrix[place] = tile = self._tile([last], *place, matrix[place] if earlier else None)
-            matrix[place[::-1]] = tile.T
+            first, second = (last[points] for points in place)
+            room = np.empty((len(first), len(second) + _PADDING), self.dtype)
+            tile = np.matmul(first, second.T, out=room[:, :-_PADDING])
+            if earlier:
+                tile += matrix[place]
+            _to_squares(room, 0, *(self.norms[points].astype(self.dtype) for points in place))
+            matrix[place], matrix[place[::-1]] = tile, tile.T
 
         side_by_side(fill, lower_tiles(count))
         np.fill_diagonal(matrix, 0)
@@ -170,10 +175,14 @@ class Distances:
             if self.factor != 1:
                 block *= self.factor
         else:
-            chunks = self._chunks()
+            (first, *later), norms = ((chunk[rows], chunk) for chunk in self._chunks()), self.norms.astype(self.dtype)
 
             def fill(columns: slice) -> None:
-                block[:, columns.start - start : columns.stop - start] = self._tile(chunks, rows, columns)
+                tile = block[:, columns.start - start : columns.stop - start]
+                np.matmul(first[0], first[1][columns].T, out=tile)
+                for own, chunk in later:
+                    tile += own @ chunk[columns].T
+                _to_squares(block, columns.start - start, norms[rows], norms[columns])
 
             side_by_side(fill, tiles(start, len(self.points)))
             block[np.arange(len(rows)), rows - start] = 0
@@ -184,21 +193,6 @@ class Distances:
         centred = self.centred.numpy()
         return [centred[:, start : start + _CHUNK] for start in range(0, centred.shape[1], _CHUNK)]
 
-    def _tile(
-        self, chunks: list[np.ndarray], rows: np.ndarray | slice, columns: slice, so_far: np.ndarray | None = None
-    ) -> np.ndarray:
-        """|a|² + |b|² − 2a·b, from the products `so_far` and those of further chunks."""
-        first, second = chunks[0][rows], chunks[0][columns]
-        tile = np.empty((len(first), len(second) + _PADDING), self.dtype)[:, :-_PADDING]
-        np.matmul(first, second.T, out=tile)
-        for chunk in chunks[1:]:
-            tile += chunk[rows] @ chunk[columns].T
-        if so_far is not None:
-            tile += so_far
-        tile *= -2
-        tile += self.norms[rows, None].astype(self.dtype) + self.norms[columns].astype(self.dtype)
-        return np.maximum(tile, 0, out=tile)
-
 
 def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
     return close_squares(points, np.arange(len(points)), centre[None], np.zeros(len(points), np.int64))
@@ -208,3 +202,13 @@ def _squared_norms(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
 def _differences(columns: np.ndarray, rows: np.ndarray, start: int, out: np.ndarray) -> None:
     for place in range(len(rows)):
         squares_from(columns, rows[place], start, out.shape[1], out[place])
+
+
+@compiled()
+def _to_squares(products: np.ndarray, left: int, own: np.ndarray, others: np.ndarray) -> None:
+    """Turn each a·b in the columns from `left` on into |a|² + |b|² − 2a·b."""
+    first, zero = np.uint32(left), products.dtype.type(0)
+    for i in range(len(own)):
+        norm = own[i]
+        for j in range(len(others)):
+            products[i, first + j] = max(norm + others[j] - (products[i, first + j] + products[i, first + j]), zero)
