@@ -21,6 +21,10 @@ _BINS = 30
 class BinningEstimator(Estimator):
     """A sample's code is its bin in every unit. Gives the code's `i_xt`, `i_ty` and `i_ty_chance` in bits.
 
+    See [Shwartz-Ziv and Tishby](https://arxiv.org/abs/1703.00810),
+    [Saxe et al.](https://doi.org/10.1088/1742-5468/ab3985) and
+    [Chelombiev et al.](https://arxiv.org/abs/1902.09037).
+
     Args:
         width: The bin is floor(t / width). 0.07 if nothing else is given.
         bins: Cut `range`, or else the layer's present range, into this many equal parts. 30 if only

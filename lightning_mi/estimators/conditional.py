@@ -17,6 +17,8 @@ class ConditionalEstimator(Estimator):
     Radius, σ and bin edges are the whole layer's, so a class that has collapsed reads 0. The value is
     saturated when it is above 95% of its ceiling Σ p(y) log n(y), and absent without labels.
 
+    See [Kawaguchi et al.](https://arxiv.org/abs/2305.18887).
+
     Args:
         base: The estimator of `i_xt`.
         name: The base's name and "_conditional" if None.

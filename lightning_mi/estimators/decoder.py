@@ -52,6 +52,9 @@ class DecoderEstimator(Estimator):
     about new groups, and are marked as saturated if there are ten or fewer. With a given label there is also
     `i_ty_conditional`: the held-out loss of a decoder from that label, less that of one from it and the layer.
 
+    See [Xu et al.](https://arxiv.org/abs/2002.10689) and
+    [Hewitt et al.](https://arxiv.org/abs/2109.09234).
+
     Args:
         name: "decoder" if None.
 

@@ -21,6 +21,8 @@ class DriftEstimator(Estimator):
     never saved, so a resumed run says that it has lost it, and logs no more values. `measure` takes R as `reference=`.
     At most 2,048 evenly spaced rows are compared.
 
+    See [Kornblith et al.](https://arxiv.org/abs/1905.00414).
+
     Args:
         name: "drift" if None.
 

@@ -22,6 +22,9 @@ class IntrinsicDimensionEstimator(Estimator):
     is saturated with under 20 distinct rows, or where over a tenth of them have two nearest neighbours, as on a
     lattice.
 
+    See [Facco et al.](https://doi.org/10.1038/s41598-017-11873-y) and
+    [Ansuini et al.](https://arxiv.org/abs/1905.12784).
+
     Args:
         name: "intrinsic_dimension" if None.
 

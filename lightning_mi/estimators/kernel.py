@@ -33,6 +33,8 @@ class KernelEstimator(Estimator):
     `i_xt` = meanᵢ log[k(tᵢ, t′ᵢ) / meanⱼ k(tᵢ, t′ⱼ)], at the best width from σ upwards. It is saturated if the
     decoder, or a critic that expects some passes to be lost in noise, proves clearly more.
 
+    See [Kolchinsky and Tracey](https://arxiv.org/abs/1706.02419).
+
     Args:
         sigma: The noise's width. None is a quarter of the layer's scale, taken anew each time.
         standardize: Give each unit a standard deviation of 1 first, so that a few huge units do not hide the others.

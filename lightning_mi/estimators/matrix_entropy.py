@@ -25,6 +25,9 @@ class MatrixEntropyEstimator(Estimator):
     `i_ty_chance` is `i_ty` for one shuffle of the labels.
     These are not Shannon information. Time is O(n³) and memory O(n²), so n is limited to 5,000.
 
+    See [Giraldo et al.](https://arxiv.org/abs/1211.2459) and
+    [Wickstrøm et al.](https://arxiv.org/abs/1909.11396).
+
     Args:
         sigma: The kernel is exp(−distance² / 2σ²). None is a quarter of the layer's scale.
         alpha: The order. 1 is the limit, −Σ λ log λ.

@@ -25,6 +25,8 @@ class NeuralCollapseEstimator(Estimator):
     own rows. So it is if along some direction sampling explains a fifth of the means' variance, since the value
     divides by that variance. Without labels there is no value.
 
+    See [Papyan et al.](https://arxiv.org/abs/2008.08186).
+
     Args:
         name: "neural_collapse" if None.
 

@@ -25,6 +25,8 @@ class NoisyChannelEstimator(Estimator):
     dominates, so both quantities reach their ceilings, and so does `i_ty_chance`, which is `i_ty` for one shuffle
     of the labels.
 
+    See [Goldfeld et al.](https://arxiv.org/abs/1810.05728).
+
     Args:
         sigma: The noise's width. None is a quarter of the layer's scale, as for `KernelEstimator`.
         draws: Noisy points in all, rounded up to the same number for each sample.

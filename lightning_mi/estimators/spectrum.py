@@ -19,6 +19,8 @@ class SpectrumEstimator(Estimator):
     smaller of n and d. It is saturated above 95% of n, where it shows the sample size, and where a few rows of huge
     norm outweigh the rest.
 
+    See [Garrido et al.](https://arxiv.org/abs/2210.02885).
+
     Args:
         name: "spectrum" if None.
 
