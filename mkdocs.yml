@@ -29,8 +29,8 @@ nav:
       - watching.md
       - language.md
       - self-supervised.md
-      - trained.md
       - attributes.md
+      - trained.md
       - figures.md
       - loops.md
       - analysis.md
