@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from lightning_mi.activations.alignment import Aligned, Alignment
-from lightning_mi.activations.batches import Batch, count_samples
+from lightning_mi.activations.batches import Batch, count_samples, follow
 from lightning_mi.activations.classes import IGNORED
 from lightning_mi.activations.layouts import Spot
+from lightning_mi.activations.overlaps import Overlaps
 from lightning_mi.activations.positions import Cells, first_real, per_position
 from lightning_mi.activations.reader import Reader
 from lightning_mi.activations.runner import Runner
@@ -35,7 +36,7 @@ class Census:
         steps: The positions to read in each step.
         batches: How many of the probe's batches those steps take.
         samples: How many samples those hold.
-        positions: How many positions the rows were chosen from.
+        repeats: How many positions were left out because an earlier sample has them too.
         needed: About how many samples it takes to fill all the rows that were wanted.
         labels: By target, each row's label as it was found.
         groups: Each row's group as it was found, which is its sample unless the user named others.
@@ -46,7 +47,7 @@ class Census:
     steps: list[Cells]
     batches: int
     samples: int
-    positions: int
+    repeats: int
     needed: int
     labels: dict[str, np.ndarray]
     groups: np.ndarray
@@ -63,8 +64,8 @@ def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, 
     scored = [name for name, one in plan.targets.items() if one.asks_step and not one.from_batch]
     parts: list[dict[Any, np.ndarray]] = []
     steps: list[Cells] = []
-    batches = samples = giving = positions = 0
-    target = None
+    batches = samples = giving = positions = repeats = 0
+    target, overlaps = None, Overlaps()
     with Sandbox(runner.model, runner.others) as sandbox:
         sandbox.rewind()
         runner.model.eval()
@@ -76,7 +77,13 @@ def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, 
                     data = runner.prepare(batch)
                     size = count_samples(Batch(data, batch.size), plan.route.batch_axis)
                     given = {name: on_host(one.from_batch(data)).copy() for name, one in named.items()}  # type: ignore[misc]
+                    path = plan.positions.sequences
+                    inputs = None if path is None else on_host(follow(data, path)).copy()
                     aligned = alignment.ask(reader, data, size, len(steps))
+                    if inputs is not None:
+                        is_repeated = _repeated(overlaps, inputs, aligned.real[kept], plan.route.batch_axis)
+                        repeats += int((aligned.taken[kept] & is_repeated).sum())
+                        aligned = aligned._replace(taken=aligned.taken & ~is_repeated)
                     target = target if steps else aligned.target
                     index = _candidates(plan, aligned, kept, given)
                     keys = random.random(index.shape[1])
@@ -119,7 +126,7 @@ def take_census(runner: Runner, plan: Plan, probe: Iterable[Batch], count: int, 
     labels = {name: columns[name][rows] for name in plan.targets if name in columns}
     needed = _samples_needed(count, samples, giving, positions, len(steps[0].shape))
     groups = columns.get(_GROUP, columns[_SAMPLE])[rows]
-    return Census(steps, batches, samples, positions, needed, labels, groups, alignment.description, target)
+    return Census(steps, batches, samples, repeats, needed, labels, groups, alignment.description, target)
 
 
 def _samples_needed(count: int, samples: int, giving: int, positions: int, axes: int) -> int:
@@ -142,6 +149,17 @@ def _candidates(plan: Plan, aligned: Aligned, kept: slice, given: Mapping[Any, n
     if main is not None:
         allowed &= torch.from_numpy((main != IGNORED).any(-1))
     return allowed[kept].nonzero().T
+
+
+def _repeated(overlaps: Overlaps, inputs: np.ndarray, real: torch.Tensor, batch_axis: int) -> torch.Tensor:
+    """(samples, positions), true where an earlier sample had the same stretch of the model's input."""
+    found, length = np.zeros(real.shape, bool), real.shape[1]
+    inputs = inputs.swapaxes(0, 1) if batch_axis else inputs
+    # The step may cut off a last token, which is only a label, and signals have their channels first.
+    axis = next((axis for axis in range(1, inputs.ndim) if 0 <= inputs.shape[axis] - length <= 1), None)
+    for row, is_real in enumerate(real.numpy() if axis and len(inputs) >= len(real) else ()):
+        found[row, is_real] = overlaps.repeated(inputs.swapaxes(1, axis or 1)[row, :length][is_real])
+    return torch.from_numpy(found)
 
 
 def _cells(aligned: Aligned, index: torch.Tensor) -> Cells:

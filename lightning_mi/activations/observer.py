@@ -104,7 +104,9 @@ class Observer:
                 "a row is one position, and those of one sample are held out together. Padding and what the loss "
                 f"ignores are left out{first}. Pass rows='samples' for one row a sample."
             )
-        elif plan.no_positions:
+        if self._census and self._census.repeats:
+            lines.append(f"the samples overlap, so {self._census.repeats:,} positions that repeat others are left out")
+        if plan.no_positions:
             lines.append(f"a row is one sample and not one position, since {plan.no_positions}")
         lines += [f"{how}: {names}" for how, names in _grouped(self.poolings).items()]
         if wide := [f"{name} (from {width:,})" for name, width in self._unprojected.items() if width > WIDEST]:

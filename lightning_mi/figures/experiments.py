@@ -19,6 +19,7 @@ _READING = ("pool", "labels", "groups", "rows", "forward", "prefix")
 _VOUCHED = "seeds_of"
 _NAMING = "If they are seeds, give them under one name: {name: runs}, or --experiment NAME RUN…"
 _UNKNOWN, _ELSEWHERE = "the hyperparameters were not recorded", "another folder"
+_SAME_SEED = "the same seed again, or its continuation"
 
 
 class Obstacle(NamedTuple):
@@ -94,10 +95,13 @@ def _other_experiment(first: History, second: History, named: bool) -> str | Non
     ours, theirs = first.experiment, second.experiment
     if ours and theirs and ours.structure != theirs.structure:
         return "another model"
-    if ours and theirs and ours != theirs:
+    if ours and theirs and ours._replace(draw="") != theirs._replace(draw=""):
         return "other hyperparameters or code"
     if named:
         return None
+    if ours and theirs and ours.draw and ours.draw == theirs.draw:
+        # With one seed, whatever sets two runs apart is something that no digest has seen, such as the data.
+        return _SAME_SEED
     places = _place(first), _place(second)
     if places[0] != places[1] and None not in places:
         return _ELSEWHERE
@@ -118,7 +122,7 @@ def _other_course(first: History, second: History) -> str | None:
     spans = [(run.moments[0].epoch, run.moments[-1].epoch) for run in (first, second)]
     if max(start for start, _ in spans) >= min(end for _, end in spans):
         return f"no {first.clock}s in common"
-    return "the same seed again, or its continuation" if _begin_alike(first, second) else None
+    return _SAME_SEED if _begin_alike(first, second) else None
 
 
 def _begin_alike(first: History, second: History) -> bool:

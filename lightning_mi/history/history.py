@@ -51,19 +51,21 @@ class SplitFacts(NamedTuple):
 
 
 class Experiment(NamedTuple):
-    """Digests that are equal for the seeds of one experiment. No hyperparameter itself is stored.
+    """Digests by which the seeds of one experiment are recognised. No hyperparameter itself is stored.
 
     Attributes:
         structure: Of the model's modules and the shapes of their weights.
         hyperparameters: Of those that were declared, less the seed.
         setup: Of the modules' attributes and code, the optimisers, the batches and the command line.
         is_complete: Whether an optimiser or declared hyperparameters were seen, without which equal digests say little.
+        draw: Of torch's generator at the start. It alone differs between seeds.
     """
 
     structure: str
     hyperparameters: str
     setup: str
     is_complete: bool
+    draw: str = ""
 
 
 class History:

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.loss import _Loss
 from torch.optim import Optimizer
 
 from lightning_mi.history import Experiment, History
@@ -31,7 +32,8 @@ from lightning_mi.history.locating import without_seed
 # The seed, where a run writes, what it runs on, and secrets, of which a guess could be checked against a digest.
 _IGNORED = re.compile(
     r"(.*[_.])?(seed|seed_everything|random_state|run_(name|id)|(out|output|log|logging|save|default_root)_?dir"
-    r"|devices?|gpus?|local_rank|num_workers|password|secret|api_key|(access|auth|hub|hf)_token)|hub_model_id",
+    r"|local_rank|num_workers|password|secret|api_key|(access|auth|hub|hf)_token)"
+    r"|hub_model_id|(?!.*per_)(.*[_.])?(devices?|gpus?)",
     re.IGNORECASE,
 )
 _SETTINGS = re.compile("config|cfg|args|arguments|namespace|params|settings|options", re.IGNORECASE)
@@ -66,9 +68,12 @@ def note_experiment(history: History, model: nn.Module, setup: Callable[[], Setu
         if not len(history):
             details = given.attributes or attributes_of(model), _Describer(deep=True)(given.training), _command_line()
             is_complete = bool(given.training) or any(given.hyperparameters)
-            history.experiment = Experiment(structure, declared, _digest(details), is_complete)
+            draw = _digest(torch.get_rng_state().numpy().tobytes())
+            history.experiment = Experiment(structure, declared, _digest(details), is_complete, draw)
         elif before and (structure, declared) != before[:2]:
-            history.experiment = Experiment(structure, declared, _digest(before), before.is_complete)
+            history.experiment = before._replace(
+                structure=structure, hyperparameters=declared, setup=_digest(before[:3])
+            )
 
 
 def attributes_of(model: nn.Module) -> str:
@@ -82,6 +87,8 @@ def attributes_of(model: nn.Module) -> str:
         return _digest(
             [
                 [describe(_public(one) | {"training": None}) for one in modules],
+                [_private_numbers(one) for one in modules],
+                [buffer.tolist() for one in modules if isinstance(one, _Loss) for buffer in one.buffers()],
                 [weights.requires_grad for weights in model.parameters()],
                 [describe(_public(kind) | {"": vars(kind).get("__init__")}) for kind in kinds],
             ]
@@ -199,6 +206,11 @@ def _public(holder: Any) -> dict[str, Any]:
         for name, value in getattr(holder, "__dict__", {}).items()
         if not name.startswith("_") or (is_class and isinstance(value, FunctionType))
     }
+
+
+def _private_numbers(module: nn.Module) -> dict[str, Any]:
+    found = ((name, value) for name, value in vars(module).items() if name.startswith("_"))
+    return {name: value for name, value in found if type(value) in (int, float) and not _is_ignored(name)}
 
 
 def _shapes(module: nn.Module) -> list[Any]:

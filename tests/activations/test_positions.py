@@ -587,3 +587,16 @@ def test_a_denoiser_keeps_its_pictures_classes():
     batches = [Batch({"x": x, "clean": x / 2, "label": y}) for (x, y), *_ in batches_of(IMAGES, TAGS[:, 0])]
     observation, _ = observe(UNet(1), lambda model, batch: F.mse_loss(model(batch["x"]), batch["clean"]), batches)
     assert observation.labels.tolist() == TAGS[:, 0].tolist()
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_position_that_sliding_windows_share_is_one_row(stride):
+    windows = torch.arange(150).unfold(0, 17, stride)
+    windows = windows[torch.randperm(len(windows))]
+    model = nn.Sequential(nn.Embedding(150, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 150))
+    step = lambda model, batch: F.cross_entropy(model(batch[0][:, :-1]).mT, batch[0][:, 1:])  # noqa: E731
+    observation, said = observe(model, step, batches_of(windows), "2")
+    # Each token occurs once in the text, so equal rows are one position. The first few windows may still share some.
+    distinct = len(observation.layers["2"].unique(dim=0))
+    assert windows.max() - 1 <= distinct <= len(observation.labels) < 1.15 * distinct
+    assert "the samples overlap" in said

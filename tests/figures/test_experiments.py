@@ -176,11 +176,23 @@ def test_a_plain_loop_shows_its_optimiser_and_a_profile_stays_in_doubt():
     assert len(averaged(profiles)) == 2
 
 
+def test_runs_of_one_seed_are_no_seeds_whatever_else_sets_them_apart():
+    def loop(labels):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 2))
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        tracker = Tracker(model, (INPUTS, labels), estimators=KernelEstimator())
+        tracker.measure(len(optimiser.state))
+        return tracker.history
+
+    assert averaged([loop(DATA[1]), loop(DATA[1].flip(0))]) == [["run 1"], ["run 2"]]
+
+
 def experiment_of(model, hyperparameters=None):
     history = History()
     note_experiment(history, model, lambda: Setup([hyperparameters]))
     assert history.experiment
-    return history.experiment
+    return history.experiment._replace(draw="")
 
 
 def written_in(body, **variables):
@@ -207,6 +219,9 @@ def with_attributes(**attributes):
         lambda k: [written_in("x * args.gain", args=Namespace(gain=k, seed=torch.seed()))],
         lambda k: [with_attributes(act=lambda x: x * k, seed=torch.seed(), mask=torch.rand(2))],
         lambda k: [nn.ReLU(), {"training": {"rate": k, "data_seed": torch.seed()}, "tag": f"seed{torch.seed()}"}],
+        lambda k: [with_attributes(_l1=k / 2, _seed=torch.seed())],
+        lambda k: [nn.Sequential(nn.CrossEntropyLoss(torch.tensor([1.0, 1 + k])))],
+        lambda k: [nn.ReLU(), {"negatives_per_gpu": k, "num_gpus": torch.seed()}],
         lambda k: [nn.ReLU(), {"num_seeds": k, "log_dir": str(torch.seed())}],
         lambda k: [nn.ReLU(), {"weights": torch.tensor([1, k]), "loss": nn.MSELoss(), "library": torch}],
     ],

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from lightning_mi.activations.batches import tensors
 from lightning_mi.activations.layouts import Cover, Layout, Spot, Tap
 from lightning_mi.activations.positions import per_position
 from lightning_mi.activations.reader import Route
@@ -83,7 +84,11 @@ def with_covers(
     call = next((one.producer for one in seen.ancestry() if one.producer and one.producer.returns_tensor), None)
     gate = Spot("output", call.name, call.number) if call else None
     has_float16 = any(one.dtype == torch.float16 for one in bench.trace.seen)
-    return covered, Positions(anchor, scoring, gate, is_output, causal, has_float16)
+    entry = next((one.origins for one in seen.ancestry() if not one.computed), seen.origins)
+    inputs = [path for path, item in tensors(bench.data).items() if path in entry and _is_dense(item)]
+    is_sequence = len(known[spot].shape) == 1 and anchor.layout.kind != "joined"
+    sequences = inputs[0] if inputs and is_sequence else None
+    return covered, Positions(anchor, scoring, gate, is_output, causal, has_float16, sequences)
 
 
 def with_sinks(bench: Bench, ownership: Ownership, route: Route, taps: Mapping[Tap, Seen]) -> dict[Tap, Seen]:
@@ -125,6 +130,10 @@ def _has_positions(ownership: Ownership, place: Place) -> bool:
     units = seen.shape[1 if place.channels_first else -1] if len(seen.shape) > 1 else 1
     is_mixed = layout.kind == "joined" and ownership.answer(seen) is Answer.OTHERS
     return not is_mixed and (is_packed or math.prod(seen.shape) > ownership.samples * units)
+
+
+def _is_dense(item: object) -> bool:
+    return isinstance(item, torch.Tensor) and not item.is_nested and item.layout == torch.strided and item.dim() > 1
 
 
 def _is_sequence(tap: Tap, seen: Seen) -> bool:

@@ -61,6 +61,7 @@ class Positions:
         is_output: Whether the anchor's units are the scores of the classes.
         is_causal: Whether the first position is left out.
         has_float16: Whether the step computes in a type of small range.
+        sequences: The model's input in the batch, if the positions are those of a sequence.
     """
 
     anchor: Tap
@@ -69,6 +70,7 @@ class Positions:
     is_output: bool
     is_causal: bool
     has_float16: bool
+    sequences: Path | None
 
 
 def find_scoring(trace: Trace, data: Any, samples: int, own: LabelSource, *, any_target: bool) -> Scoring | None:
