@@ -197,6 +197,22 @@ class BarlowTwins(Task):
         return errors.trace() + 0.02 * errors.sum()
 
 
+class Probed(Contrastive):
+    """A contrastive loss, and beside its projector a linear probe that learns the label from the detached features."""
+
+    def __init__(self, encoder: nn.Module, recipe: "Recipe") -> None:
+        super().__init__(encoder, recipe)
+        self.probe = nn.Linear(FEATURES, len(recipe.target(torch.arange(10)).unique()))
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return super().training_step(batch) + self.validation_step(batch)
+
+    def validation_step(self, batch: list[Tensor]) -> Tensor:
+        features = self.encoder(batch[0])
+        self.head(features)
+        return F.cross_entropy(self.probe(features.detach()), batch[1])
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How to train one run.
@@ -207,6 +223,8 @@ class Recipe:
         wrong: The share of labels that are drawn at random, in both splits.
         spike: Multiplies the learning rate for 20 steps in the middle of the run.
         labelled: Whether the callback may use labels.
+        probe: The most rows that the callback measures of a split.
+        val_rows: The validation rows that the callback is given. The checks always have 1,024.
     """
 
     fault: str
@@ -221,6 +239,8 @@ class Recipe:
     wrong: float = 0.0
     spike: float = 1.0
     labelled: bool = True
+    probe: int = PROBE
+    val_rows: int = 1024
 
 
 def _projector(width: int = 32) -> nn.Sequential:
@@ -288,6 +308,23 @@ NEW_RECIPES = {
     "One rare class": Recipe("", Classifier, partial(head, 64, 1), target=lambda digits: (digits == 0).long()),
     "Barlow Twins": Recipe("", BarlowTwins, _EMBEDDING, labelled=False),
 }
+# Only the held-out set has these.
+_FEW = {"probe": 2048, "val_rows": 80}
+HELD_OUT_RECIPES = {
+    "VAE with too large a beta, no labels": Recipe("collapse", Variational, _IMAGE, weight=5, labelled=False),
+    "No negatives, beside a probe": Recipe("collapse", Probed, _EMBEDDING),
+    "No negatives, beside a binary probe": Recipe("collapse", Probed, _EMBEDDING, target=_parity),
+    "Half of the labels wrong, few validation rows": Recipe(
+        "memorisation", Classifier, partial(head, 128, 10), wrong=0.5, **_SMALL, **_FEW
+    ),
+    "Regression on noise, few validation rows": Recipe(
+        "memorisation", Regressor, partial(head, 128, 1), target=_third, wrong=1, **_SMALL, val_rows=150
+    ),
+    "VAE, no labels": Recipe("", Variational, _IMAGE, weight=0.3, labelled=False),
+    "Contrastive loss, beside a binary probe": Recipe("", Probed, _EMBEDDING, weight=1, target=_parity),
+    "Classifier, few validation rows": Recipe("", Classifier, _DIGITS, **_FEW),
+    "Regression, few validation rows": Recipe("", Regressor, partial(head, 64, 1), target=_third, **_FEW),
+}
 
 
 @cache
@@ -311,11 +348,10 @@ def run(recipe: Recipe, encoder: str, seed: int) -> tuple[History, dict[str, flo
     labels = labels.where(torch.rand(len(rows)) >= recipe.wrong, labels[torch.randperm(len(rows))])
     train, val = [images[1024:], labels[1024:]], [images[:1024], labels[:1024]]
     model = recipe.task(ENCODERS[encoder](), recipe)
+    data = {"val": tuple(part[: recipe.val_rows] for part in val)}
     callback = InformationPlaneCallback(
-        data={"train": tuple(train), "val": tuple(val)}
-        if isinstance(model, Classifier | Regressor)
-        else {"val": tuple(val)},
-        num_samples=PROBE,
+        data={"train": tuple(train), **data} if isinstance(model, Classifier | Regressor) else data,
+        num_samples=recipe.probe,
         labels=None if recipe.labelled else False,
     )
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)

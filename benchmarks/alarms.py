@@ -16,17 +16,24 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from benchmarks.alarm_runs import NEW_RECIPES, RECIPES, run
+from benchmarks.alarm_runs import HELD_OUT_RECIPES, NEW_RECIPES, RECIPES, run
 from benchmarks.timing import use_one_thread
 from lightning_mi import History, diagnose
 from lightning_mi.diagnosis import CollapseWatch
 from lightning_mi.history import LayerReading, Value
 
-EVERY_RECIPE = RECIPES | NEW_RECIPES
-# The recipes, and each encoder's first seed. No rule was chosen on the held-out set.
+EVERY_RECIPE = RECIPES | NEW_RECIPES | HELD_OUT_RECIPES
+_KNOWN = [*RECIPES, *NEW_RECIPES]
+# Recipes, their encoder and their first seed. No rule was chosen on the held-out set.
 SETS = {
-    "tuning": (RECIPES, {"relu": 0, "tanh": 100}),
-    "held-out": (EVERY_RECIPE, {"convolutional": 1000, "residual": 1100}),
+    "tuning": [(RECIPES, "relu", 0), (RECIPES, "tanh", 100)],
+    "development": [(_KNOWN, "convolutional", 1000), (_KNOWN, "residual", 1100)],
+    "held-out": [
+        (HELD_OUT_RECIPES, "convolutional", 2000),
+        (HELD_OUT_RECIPES, "residual", 2100),
+        (_KNOWN[::2], "convolutional", 2200),
+        (_KNOWN[1::2], "residual", 2300),
+    ],
 }
 
 
@@ -87,6 +94,7 @@ def score(recipe: str, history: History, checks: dict[str, float]) -> dict[str, 
         "caught": fault in alarms,
         "announced": fault in live,
         "false alarm": bool((alarms | live) - {fault}),
+        "caution": any(finding.kind == "caution" for finding in findings),
         "called compression": fault == "collapse" and any(finding.kind == "compression" for finding in findings),
     }
 
@@ -100,8 +108,8 @@ def main(argv: list[str] | None = None) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
 
-    (recipes, encoders), lines = SETS[arguments.set], []
-    runs = [(name, encoder, seed + place) for encoder, seed in encoders.items() for place, name in enumerate(recipes)]
+    parts, lines = SETS[arguments.set], []
+    runs = [(name, encoder, seed + place) for names, encoder, seed in parts for place, name in enumerate(names)]
     for recipe, encoder, seed in tqdm(runs, unit="run", disable=None):
         history, checks = stored(arguments.folder / arguments.set, recipe, encoder, seed)
         lines.append(line := score(recipe, history, checks))

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_mi.diagnosis.collapse import LOW_RANK
+from lightning_mi.diagnosis.collapse_rules import LOW_RANK
 from lightning_mi.diagnosis.evidence import Curves, Evidence
-from lightning_mi.diagnosis.finding import Finding, bits, listed
+from lightning_mi.diagnosis.finding import Finding, bits, listed, quoted
 from lightning_mi.quantities import declared
 
 # The least fall that is called compression, in bits. A curve's wobble alone gives its peak a small lead.
@@ -29,9 +29,9 @@ def compression(split: Evidence) -> Finding | None:
         return None
     curves, labels = split.current(quantity), split.current("i_ty", split.main)
     falls, ranks = _falls(curves), split.current("effective_rank").latest()
-    # What is left of a layer must show that it has not collapsed: the label, several directions, or else its size.
+    # What is left of a layer must show that it has not collapsed: the label, or else its directions and its size.
     holding = {layer for layer, value in labels.latest().items() if value > split.noise}
-    broad = {layer for layer, rank in ranks.items() if rank >= LOW_RANK} if ranks else _unshrunk(split, curves)
+    broad = _broad(split, curves)
     fallen = [
         layer
         for layer, fall in falls.items()
@@ -42,7 +42,7 @@ def compression(split: Evidence) -> Finding | None:
     layer = max(fallen, key=lambda one: falls[one].bits)
     values, (fall, peak) = curves.layers[layer], falls[layer]
     text = (
-        f"Layer {layer!r} compressed by {fall:.2f} bits{split.where}: {curves.estimator} "
+        f"Layer {quoted(layer)} compressed by {fall:.2f} bits{split.where}: {curves.estimator} "
         f"{declared(curves.estimator, quantity).symbol} fell from {values[peak]:.2f} at {split.when(peak)} "
         f"to {values[-1]:.2f}"
     )
@@ -59,18 +59,23 @@ def compression(split: Evidence) -> Finding | None:
 
 
 def _may_be_collapsing(split: Evidence) -> bool:
-    """Whether the last layer has lost most of its rank, and is not at its best on the label either."""
+    """Whether any layer has lost most of its rank, and is not at its best on the label either."""
     ranks, labels = split.current("effective_rank"), split.current("i_ty", split.main)
-    for layer, rank in list(ranks.latest().items())[-1:]:
+    for layer, rank in ranks.latest().items():
         label = labels.layers.get(layer, np.array([np.nan]))
         is_best = label[-1] > split.noise and label[-1] > np.nanmax(label) - split.noise
-        return rank < _RANK_KEPT * np.nanmax(ranks.layers[layer]) and not is_best
+        if rank < _RANK_KEPT * np.nanmax(ranks.layers[layer]) and not is_best:
+            return True
     return False
 
 
-def _unshrunk(split: Evidence, curves: Curves) -> set[str]:
-    """The layers that still tell many inputs apart, and have kept half of their first scale."""
-    kept = {layer for layer, scales in split.curves("scale").layers.items() if scales[-1] > scales[0] / 2}
+def _broad(split: Evidence, curves: Curves) -> set[str]:
+    """The layers that keep half of their first scale, and have several directions or tell many inputs apart."""
+    scales = split.curves("scale").layers
+    if ranks := split.current("effective_rank").latest():
+        shrunk = {layer for layer, scale in scales.items() if scale[-1] <= scale[0] / 2}
+        return {layer for layer, rank in ranks.items() if rank >= LOW_RANK} - shrunk
+    kept = {layer for layer, scale in scales.items() if scale[-1] > scale[0] / 2}
     return {layer for layer, value in curves.latest().items() if value >= _MANY_INPUTS and layer in kept}
 
 

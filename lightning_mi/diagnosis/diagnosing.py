@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from lightning_mi.diagnosis.collapse import CollapseWatch, is_point
+from lightning_mi.diagnosis.collapse import CollapseWatch
+from lightning_mi.diagnosis.collapse_rules import is_point
 from lightning_mi.diagnosis.compression import compression
 from lightning_mi.diagnosis.evidence import Evidence
-from lightning_mi.diagnosis.finding import KINDS, Finding, listed
+from lightning_mi.diagnosis.finding import KINDS, Finding, listed, quoted
 from lightning_mi.diagnosis.labels import attribute, best_layer
 from lightning_mi.diagnosis.memorisation import is_training, memorisation
 from lightning_mi.history import History
@@ -14,8 +15,8 @@ from lightning_mi.history import History
 def diagnose(history: History) -> list[Finding]:
     """What a run shows at its latest measurement, in a few plain sentences with their evidence, most urgent first.
 
-    There is at most one finding of each kind and target. It is about the first held-out split, or else about the
-    training split. Saturated values are no evidence, and the list is empty if there is nothing to say.
+    There is at most one finding of each kind and target, but for cautions. It is about the first held-out split, or
+    else about the training split. Saturated values are no evidence, and the list is empty if there is nothing to say.
 
     >>> from lightning_mi.history import LayerReading, Value
     >>> history = History()
@@ -41,7 +42,8 @@ def diagnose(history: History) -> list[Finding]:
     collapse = next((watch.collapsed[one.split] for one in current if one.split in watch.collapsed), None)
     findings = [_divergence(split), collapse]
     if not any(findings):
-        findings.append(compression(split) if len(history) > 1 else _narrow_layers(split))
+        # What may be a collapse is not called compression either.
+        findings.append(watch.caution(split.split) or (compression if len(history) > 1 else _narrow_layers)(split))
     findings += [memorisation(train, held_out) for train in current[len(held_out) :][:1]]
     findings += [best_layer(split, target, watch.layers(split.split)) for target in split.targets]
     findings += [attribute(split, target) for target in list(split.targets)[1:]]
@@ -55,11 +57,11 @@ def _narrow_layers(split: Evidence) -> Finding | None:
     if not points:
         return None
     text = (
-        f"Take care with {listed(points)}: {points[0]!r} has an effective rank of {ranks[points[0]]:.2f}, of "
+        f"Take care with {listed(points)}: {quoted(points[0])} has an effective rank of {ranks[points[0]]:.2f}, of "
         f"{split.widths[points[0]]:,} units{split.where}. That is common in an untrained model, and a sign of collapse "
         "in a trained one. One measurement cannot tell which this is."
     )
-    return Finding("best_layer", split.split, points[0], float(split.epochs[-1]), text)
+    return Finding("caution", split.split, points[0], float(split.epochs[-1]), text)
 
 
 def _divergence(split: Evidence) -> Finding | None:

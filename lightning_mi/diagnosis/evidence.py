@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_mi.diagnosis.finding import quoted
 from lightning_mi.history import History
 from lightning_mi.quantities import FLOOR, ONLY_TARGET, lineage
 
@@ -39,6 +40,8 @@ class Evidence:
         epochs: The epoch of each measurement, and `steps` likewise.
         measured: By layer, whether each measurement has any value of it.
         floor: At each measurement, the bits of the main target that the model's own loss proves.
+        output: The layer that this loss reads, if it is known and measured.
+        random: The layers that draw random numbers, or follow one that does.
     """
 
     def __init__(self, history: History, split: str, start: int = 0) -> None:
@@ -47,16 +50,19 @@ class Evidence:
         self.epochs, self.steps = np.array(history.moments_from(start), float).reshape(-1, 2).T
         self.measured = {layer: np.zeros(len(values), bool) for layer in self.widths}
         self.floor = np.full(len(values), np.nan)
+        self.output: str | None = None
+        self.random = {layer for layer in self.widths if history.is_random(split, layer)}
         self._clock, self._is_alone = history.clock, len(history.splits) == 1
         self._series = defaultdict[tuple[str, str], dict[str, dict[str, np.ndarray]]](dict)
         sound = np.where(saturated, np.nan, values)
         for place, (of, layer, estimator, quantity, target) in enumerate(keys):
             if of == split:
-                is_bound = quantity == "effective_rank" and history.is_random(split, layer)
+                is_bound = quantity == "effective_rank" and layer in self.random
                 curve = (values if is_bound else sound)[:, place]
                 self._series[quantity, target].setdefault(estimator, {})[layer] = curve
                 if (estimator, quantity) == FLOOR:
                     self.floor = np.fmax(self.floor, curve)
+                    self.output = layer if layer in self.widths else self.output
                 elif layer in self.widths and estimator not in ("weights", "gradient"):
                     self.measured[layer] |= ~np.isnan(values[:, place])
 
@@ -106,8 +112,8 @@ class Evidence:
     @property
     def where(self) -> str:
         """The words that name the split, if the run has several."""
-        return "" if self._is_alone else f" on split {self.split!r}"
+        return "" if self._is_alone else f" on split {quoted(self.split)}"
 
     def named(self, target: str) -> str:
         """A target in a sentence."""
-        return "the label" if list(self.targets) == [ONLY_TARGET] else f"the target {target!r}"
+        return "the label" if list(self.targets) == [ONLY_TARGET] else f"the target {quoted(target)}"

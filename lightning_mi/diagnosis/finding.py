@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Most urgent first.
-KINDS = ("divergence", "collapse", "memorisation", "attribute", "best_layer", "compression")
+KINDS = ("divergence", "collapse", "memorisation", "caution", "attribute", "best_layer", "compression")
 _ALARMS = KINDS[:3]
 _MOST_NAMES = 3
 
@@ -14,7 +14,8 @@ class Finding:
     """One thing that a History shows.
 
     Attributes:
-        kind: "divergence", "collapse", "memorisation", "attribute", "best_layer" or "compression".
+        kind: "divergence", "collapse", "memorisation", "caution", "attribute", "best_layer" or "compression". A
+            caution is something that a faulty run and a healthy one can both show.
         split: The data on which it shows.
         layer: The layer that the evidence comes from.
         epoch: When a divergence, collapse, memorisation or compression began, and otherwise the latest measurement.
@@ -39,13 +40,22 @@ class Finding:
         return self.text
 
 
+def quoted(name: str) -> str:
+    r"""A user's name in a sentence, with nothing escaped.
+
+    >>> print(quoted(r"$\mu$"))
+    '$\mu$'
+    """
+    return f"'{name}'"
+
+
 def listed(layers: Sequence[str]) -> str:
     """Layers' names in a sentence.
 
     >>> listed(["a"]), listed(["a", "b"]), listed("abcdef")
     ("'a'", "'a' and 'b'", "'a', 'b' and 4 more")
     """
-    names = [repr(name) for name in layers]
+    names = [quoted(name) for name in layers]
     if len(names) > _MOST_NAMES:
         names[_MOST_NAMES - 1 :] = [f"{len(names) - _MOST_NAMES + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from lightning_mi.diagnosis.evidence import Evidence
-from lightning_mi.diagnosis.finding import Finding, bits, listed
+from lightning_mi.diagnosis.finding import Finding, bits, listed, quoted
 
 # An attribute must also reach this share of its own entropy.
 _LEAST_SHARE = 0.05
@@ -18,13 +18,13 @@ def best_layer(split: Evidence, target: str, collapsed: Container[str]) -> Findi
     best = max(values, key=values.__getitem__)
     noise = max(split.noise, _half_interval(split, curves.estimator, target, best))
     text = (
-        f"Layer {best!r} is the best to read {split.named(target)} from{split.where}: it holds {bits(values[best])} "
-        f"of {split.targets[target]:.2f} bits ({curves.estimator} I(T;Y))."
+        f"Layer {quoted(best)} is the best to read {split.named(target)} from{split.where}: it holds "
+        f"{bits(values[best])} of {split.targets[target]:.2f} bits ({curves.estimator} I(T;Y))."
     )
     if ties := [layer for layer in values if layer != best and values[layer] >= values[best] - noise]:
         text += f" {listed(ties)} {'is' if len(ties) == 1 else 'are'} as good, within the noise of {noise:.2f} bits."
     if (last := list(values)[-1]) not in (best, *ties):
-        text += f" The later {last!r} has {bits(values[last])}."
+        text += f" The later {quoted(last)} has {bits(values[last])}."
     if unknown := [one for one in split.widths if split.measured[one][-1] and one not in curves.latest()]:
         text += f" There is no unsaturated value for {listed(unknown)}."
     return Finding("best_layer", split.split, best, float(split.epochs[-1]), text, target)
@@ -45,14 +45,14 @@ def attribute(split: Evidence, target: str) -> Finding | None:
     if not holding:
         return None
     layer, most, last = holding[-1], max(values, key=values.__getitem__), list(values)[-1]
-    text = f"Layer {layer!r} holds {bits(values[layer])} bits about {target!r} beyond what {split.main!r} tells"
-    text += f"{split.where} ({curves.estimator}, conditional I(T;Y))"
+    text = f"Layer {quoted(layer)} holds {bits(values[layer])} bits about {quoted(target)} beyond what "
+    text += f"{quoted(str(split.main))} tells{split.where} ({curves.estimator}, conditional I(T;Y))"
     if len(split.epochs) > 1 and (first := curves.layers[layer][0]) == first:
         text += f", against {bits(first)} at {split.when(0)}"
     text += "."
     if values[most] > values[layer] + split.noise:
-        text += f" {most!r} holds the most, {bits(values[most])}."
+        text += f" {quoted(most)} holds the most, {bits(values[most])}."
     if last != layer:
-        text += f" In the later {last!r} it is down to {bits(values[last])}."
+        text += f" In the later {quoted(last)} it is down to {bits(values[last])}."
     text += " That it can be read there does not show that the model relies on it."
     return Finding("attribute", split.split, layer, float(split.epochs[-1]), text, target)

@@ -4,11 +4,13 @@ import re
 
 import numpy as np
 
-from lightning_mi.diagnosis.evidence import Evidence
-from lightning_mi.diagnosis.finding import Finding, bits
+from lightning_mi.diagnosis.evidence import Curves, Evidence
+from lightning_mi.diagnosis.finding import Finding, bits, quoted
 
 # The least gap between the splits, as a share of what the training split shows, and as a share of H(Y).
 _OF_TRAINING, _OF_ENTROPY = 1 / 3, 0.15
+# A decoder with fewer rows for each class may read nothing where there is much.
+_ROWS_PER_CLASS = 10
 
 
 def is_training(split: str) -> bool:
@@ -24,7 +26,7 @@ def memorisation(train: Evidence, held_out: list[Evidence]) -> Finding | None:
     """Every held-out split must lag, since one that alone does is data of another kind. The least gap is reported."""
     gaps = [_widest_gap(train, other) for other in held_out if train.main in other.targets]
     found = [gap for gap in gaps if gap]
-    return min(found, key=lambda gap: gap[0])[1] if found and len(found) == len(gaps) else None
+    return min(found, key=lambda gap: (gap[1].is_alarm, gap[0]))[1] if found and len(found) == len(gaps) else None
 
 
 def _widest_gap(train: Evidence, other: Evidence) -> tuple[float, Finding] | None:
@@ -37,24 +39,46 @@ def _widest_gap(train: Evidence, other: Evidence) -> tuple[float, Finding] | Non
         return None
     entropy, candidates = train.targets[target], []
     least = max(_OF_ENTROPY * entropy, train.noise + other.noise)
+    # A decoder reads less from fewer rows, so a smaller split is given its greater noise as well.
+    handicap, proven = max(other.noise - train.noise, 0), _proven(other, unseen)
     for layer in (layer for layer in seen.latest() if layer in unseen.latest()):
         # The splits may differ in H(Y), and in how hard they are even for the untrained model.
-        gap = seen.layers[layer] - unseen.layers[layer] * entropy / other.targets[target]
+        gap = seen.layers[layer] - proven[layer] * entropy / other.targets[target]
         if other.steps[0] == 0 and len(gap) > 1:
             gap = gap - np.fmax(gap[0], 0)
-        is_wide = gap > np.fmax(least, _OF_TRAINING * seen.layers[layer])
+        is_wide = gap > np.fmax(least, _OF_TRAINING * seen.layers[layer]) + handicap
         if is_wide[-1]:
             after = max(np.flatnonzero(~is_wide & ~np.isnan(gap)), default=-1) + 1
             candidates.append((gap[-1], layer, int(after + is_wide[after:].argmax())))
     if not candidates:
         return None
     width, layer, began = max(candidates, key=lambda one: one[0])
-    text = (
-        f"The model has memorised training samples: layer {layer!r} holds {bits(seen.layers[layer][-1])} of the "
-        f"{entropy:.2f} bits of {train.named(target)} on split {train.split!r}, but only "
-        f"{bits(unseen.layers[layer][-1])} on {other.split!r} ({seen.estimator} I(T;Y))."
+    evidence = (
+        f"layer {quoted(layer)} holds {bits(seen.layers[layer][-1])} of the "
+        f"{entropy:.2f} bits of {train.named(target)} on split {quoted(train.split)}, but only "
+        f"{bits(unseen.layers[layer][-1])} on {quoted(other.split)} ({seen.estimator} I(T;Y))."
     )
+    if other.rows < min(train.rows / 2, _ROWS_PER_CLASS * 2**entropy) and np.isnan(other.floor[-1]):
+        text = (
+            f"The model may or may not have memorised training samples: {evidence} A decoder also reads less from "
+            f"{other.rows:,} rows than from {train.rows:,}. Compare the model's own loss on the two splits, or give "
+            f"{quoted(other.split)} more rows."
+        )
+        return width, Finding("caution", other.split, layer, float(train.epochs[-1]), text, target)
+    text = f"The model has memorised training samples: {evidence}"
     if began:
         text += f" The gap has been wide since {train.when(began)}."
-    text += f" It would look the same if {other.split!r} were data of another kind."
+    text += f" It would look the same if {quoted(other.split)} were data of another kind."
     return width, Finding("memorisation", other.split, layer, float(train.epochs[began]), text, target)
+
+
+def _proven(split: Evidence, curves: Curves) -> dict[str, np.ndarray]:
+    """By layer, the most that it, a later layer or the model's own loss shows, since no layer adds information.
+
+    From few rows, a decoder reads a wide early layer far worse than the output. The loss needs no decoder at all.
+    """
+    proven, most = {}, split.floor
+    for layer, values in reversed(curves.layers.items()):
+        most = np.fmax(most, values)
+        proven[layer] = np.where(np.isnan(values), np.nan, most)
+    return proven

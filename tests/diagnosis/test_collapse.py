@@ -5,6 +5,8 @@ from lightning_mi import History, diagnose
 from lightning_mi.diagnosis import CollapseWatch
 
 FALLING, FULL = [25, 6, 1.4, 1.02], [25, 20, 22, 24]
+SINKING, NOISE = {"rank": [25, 6, 2, 1.3], "x": [7, 5, 3, 2]}, {"x": [0.01, 0, 0, 0], "random": True}
+SHRINKING = {"rank": FULL, "scale": [0.3, 0.5, 0.2, 0.1], "x": [7, 7, 6, 5]}
 
 
 def collapses(history):
@@ -37,6 +39,15 @@ COLLAPSED = {
     "before a narrow head": {"z": {"rank": FALLING, "y": [0.5, 0.8, 0.3, 0]}, "out": {"rank": [1] * 4, "width": 1}},
     "a classifier that has lost the label": {"z": {"rank": FALLING, "y": [1, 3, 1, 0.1], "floor": [0, 2.9, 0, 0]}},
     "under augmentation": {"z": {"rank": [(one,) for one in FALLING], "random": True}},
+    "a mean that its noise drowns": {"z": SHRINKING, "sample": NOISE, "out": {"x": [5] * 4, "random": True}},
+    "a mean and a log-variance in one": {"z": SHRINKING | {"width": 64}, "sample": NOISE},
+    "before the features that a binary probe reads": {
+        "z": SINKING | {"y": [0.8] * 4},
+        "features": {"rank": FULL, "y": [0.9] * 4},
+        "probe": {"rank": [1.5] * 4, "width": 2, "floor": [0, 0.5, 0.7, 0.8]},
+    },
+    "after the probe": {"probe": {"rank": [7] * 4, "y": [2, 3, 3, 3], "floor": [0, 2, 2, 2]}, "z": SINKING},
+    "shrinking on data of one factor": {"z": {"rank": [5, 3, 2, 1.2], "scale": [1, 1, 0.5, 0.3]}},
     "by a renamed estimator": {"z": {"mine/effective_rank": FALLING}},
 }
 HEALTHY = {
@@ -50,6 +61,12 @@ HEALTHY = {
     "a side layer of low rank": {"log_variance": {"rank": [8, 4, 2, 1.6]}, "out": {"rank": FULL}},
     "a model whose loss is good": {"z": {"rank": FALLING, "y": [1, 2, 1, 0.5]}, "model": {"floor": [0, 0.5, 1, 1.2]}},
     "a language model on the tokens' frequencies": {"z": {"rank": FALLING, "y": [0.33] * 4, "floor": [0] * 4}},
+    "a mean that outgrows its noise": {"z": SHRINKING | {"scale": [0.3, 0.1, 1, 2]}, "sample": NOISE},
+    "a log-variance that is nearly constant": {
+        "z": {"rank": FALLING, "scale": [1, 0.5, 0.2, 0.2]},
+        "sample": {"rank": FULL, "x": [0, 1, 2, 2], "random": True},
+    },
+    "a side branch that has learnt the label": {"z": SINKING | {"y": [1, 2, 3, 3]}, "out": {"rank": FULL}},
     "saturated": {"z": {"rank": [25, 6, (1.1,), (1.02,)]}},
     "recovered": {"z": {"rank": [25, 1.02, 1.02, 12], "scale": [1, 0, 0, 2]}},
     "back from an explosion": {"z": {"scale": [1, 1e6, 10, 2]}},
@@ -64,6 +81,44 @@ def test_collapse(written, name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_collapse(written, name):
     assert not collapses(written(val=HEALTHY[name]))
+
+
+GROWN = {"rank": [4, 5, 2, 1.2], "scale": [0.2, 1, 4, 5], "x": [3, 3, 2.5, 2.3]}
+DOUBTFUL = {
+    "the output on data of low rank": ({"h": {"rank": [6, 6, 4, 3]}, "z": GROWN}, "rank fell from 5.0"),
+    "the output on noisy data of one factor": ({"h": {"rank": FULL, "x": [3.5] * 4}, "z": GROWN}, "rank fell from 5.0"),
+    "a projector or the body of a binary classifier": (
+        {"z": SINKING | {"y": [0.8, 0.8, 0.8, 0.7]}, "out": {"rank": [1] * 4, "width": 1, "y": [0.1, 0.5, 0.8, 0.9]}},
+        "rank fell from 25.0",
+    ),
+    "a layer that shrank": ({"z": SHRINKING | {"scale": [1, 0.5, 0.1, 0.02]}}, "shrank from 1 to 0.02"),
+    "a generator or a decoder": ({"h": SHRINKING | {"width": 5}, "z": NOISE}, "all noise"),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_what_may_be_a_collapse_is_neither_an_alarm_nor_compression(written, name):
+    layers, seen = DOUBTFUL[name]
+    [found] = [one for one in diagnose(written(entropy=1.0, val=layers)) if one.kind != "best_layer"]
+    assert (found.kind, found.layer, found.is_alarm) == ("caution", "z", False)
+    assert seen in found.text
+    assert "check whether" in found.text.lower()
+
+
+def test_the_same_fall_of_rank_is_a_collapse_if_the_data_are_rich(written):
+    assert collapses(written(val={"h": {"rank": FULL, "x": [7] * 4}, "z": GROWN}))
+
+
+def test_a_binary_classifier_whose_last_features_are_the_best_has_compressed(written):
+    layers = {"z": SINKING | {"y": [0.88, 0.9, 0.9, 0.9]}, "out": {"rank": [1] * 4, "width": 1}}
+    assert [one.kind for one in diagnose(written(entropy=1.0, val=layers))] == ["best_layer", "compression"]
+
+
+def test_without_labels_a_layer_that_shrank_or_a_run_with_a_fading_branch_has_not_compressed(written):
+    assert not diagnose(written(entropy=None, val={"z": SHRINKING}))
+    body, branch = {"rank": FULL, "x": [7, 6, 5, 4]}, {"rank": [40, 20, 9, 3]}
+    assert [one.kind for one in diagnose(written(entropy=None, val={"body": body}))] == ["compression"]
+    assert not diagnose(written(entropy=None, val={"branch": branch, "body": body}))
 
 
 def test_a_pretrained_layer_that_keeps_two_classes_on_a_line_has_not_collapsed(written):
@@ -89,7 +144,7 @@ def test_one_measurement_is_a_collapse_only_if_the_model_is_known_to_be_trained(
     layers = {"z": {"rank": [1.02]}}
     assert "effective rank is 1.02" in collapses(written(steps=[5000], val=layers))[0].text
     [caution] = diagnose(written(val=layers))
-    assert not caution.is_alarm
+    assert (caution.kind, caution.is_alarm) == ("caution", False)
     assert "untrained" in caution.text
 
 

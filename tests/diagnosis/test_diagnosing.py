@@ -43,6 +43,38 @@ def test_no_memorisation(written, splits):
     assert not said(written(**splits), "memorisation")
 
 
+@pytest.mark.parametrize(
+    ("rows", "val", "kinds"),
+    [
+        (150, {"body": {"y": [0, 0.3]}, "head": {"y": [0, 1.6]}}, []),
+        (50, {"body": {"y": [0, 0]}, "head": {"y": [0, 1.1]}}, []),
+        (30, {"body": {"y": [0, 0]}, "head": {"y": [0, 0], "floor": [0, 1.8]}}, []),
+        (30, {"body": {"y": [0, 0]}, "head": {"y": [0, 0]}}, ["caution"]),
+        (30, {"body": {"y": [0, 0]}, "head": {"y": [0, 0], "floor": [0, 0]}}, ["memorisation"]),
+        (150, {"body": {"y": [0, 0.3]}, "head": {"y": [0, 0.3]}}, ["memorisation"]),
+    ],
+    ids=["the output holds it", "within noise", "the loss proves it", "too few to tell", "a bad loss", "no layer"],
+)
+def test_a_decoder_that_reads_less_from_a_small_split_is_no_sign_of_memorisation(written, rows, val, kinds):
+    history = written(train={"body": {"y": [0, 1.7]}, "head": {"y": [0, 2]}}, val=val)
+    history.describe("val", rows, 3.32)
+    assert [one.kind for one in diagnose(history) if one.kind != "best_layer"] == kinds
+
+
+@pytest.mark.parametrize("name", [r"$\frac$", "it's", "a\tb"])
+def test_names_are_printed_as_they_are(written, name):
+    def texts(**splits):
+        return [one.text for one in diagnose(written(**splits))]
+
+    layers = {name: {"y": [1, 2], "x": [7, 4]}, f"{name}2": {"y": [1, 2]}}
+    found = texts(train={name: {"y": [1, 3.3]}}, **{name: layers})
+    found += texts(val={name: {"rank": [25, 1]}}) + texts(val={name: {"scale": [1, 0.01]}})
+    found += texts(val={name: {"y": [1, None]}})
+    assert len(found) == 6
+    assert all(f"'{name}'" in text for text in found)
+    assert not any(repr(name)[:-1] in text for text in found)
+
+
 def test_splits_of_unequal_entropy_are_compared_by_share(written):
     history = written(train=holding(1, 3.3), val=holding(0.3, 0.95))
     history.describe("val", 2048, 1.0)
