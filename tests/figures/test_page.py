@@ -196,7 +196,7 @@ def test_names_stay_text_and_the_pointer_finds_each_layer(show, written, tmp_pat
     assert page.locator("#layers label").all_text_contents() == names
     assert page.text_content("#planes .xtitle") == "I(X;T), <i>k (bits)"
     assert page.title() == "Information plane: @<b>run$data"
-    assert repr(diagnose(history)[0].layer) in page.inner_text("#findings")
+    assert diagnose(history)[0].layer in page.inner_text("#findings")
     assert "epoch" not in page.inner_text("main").lower()
     # Two marks coincide, and a third overlaps them.
     heads = page.locator("#planes .point").all()[-4:]
