@@ -76,7 +76,7 @@ def chance_information(first: np.ndarray, second: np.ndarray) -> float:
     1.0
     """
     classes, cells = shuffling(second), np.bincount(np.bincount(first))
-    return max(sum(cells[size] * cell_chance(size, *classes) for size in np.flatnonzero(cells)), 0.0)
+    return max(float(sum(cells[size] * cell_chance(size, *classes) for size in np.flatnonzero(cells))), 0.0)
 
 
 def shuffling(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

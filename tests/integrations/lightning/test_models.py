@@ -159,7 +159,7 @@ def test_an_estimator_that_raises_is_reported_once(tmp_path):
     with pytest.warns(UserWarning, match="'broken' raised ZeroDivisionError") as caught:
         run = fit_untouched(tmp_path, callback={"estimators": [Broken(), BinningEstimator()]})
     assert sum("broken" in str(warning.message) for warning in caught) == 1
-    assert set(run.frame.estimator) == {"binning", "layer"}
+    assert set(run.frame.estimator) == {"binning", "layer", "loss"}
 
 
 def test_a_step_that_starts_failing_does_not_end_the_run(tmp_path):
