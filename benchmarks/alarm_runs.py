@@ -308,9 +308,9 @@ NEW_RECIPES = {
     "One rare class": Recipe("", Classifier, partial(head, 64, 1), target=lambda digits: (digits == 0).long()),
     "Barlow Twins": Recipe("", BarlowTwins, _EMBEDDING, labelled=False),
 }
-# Only the held-out set has these.
 _FEW = {"probe": 2048, "val_rows": 80}
-HELD_OUT_RECIPES = {
+# In these, the plainest signs are missing or misleading. The tuning set has none of them either.
+HARD_RECIPES = {
     "VAE with too large a beta, no labels": Recipe("collapse", Variational, _IMAGE, weight=5, labelled=False),
     "No negatives, beside a probe": Recipe("collapse", Probed, _EMBEDDING),
     "No negatives, beside a binary probe": Recipe("collapse", Probed, _EMBEDDING, target=_parity),

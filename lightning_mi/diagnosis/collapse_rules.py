@@ -15,6 +15,8 @@ LOW_RANK, _LOW_SHARE, _LOW_IF_WIDE = 2.0, 0.05, 5.0
 _POINT, _RANK_LOST = 1.1, 0.75
 # A branch beside the model's output must end under 1.5, and have lost nearly all of that excess.
 _BRANCH_RANK, _BRANCH_LOST = 1.5, 0.95
+# A layer with this many times the rank of the one before it is taken to have another source.
+_RICHER = 3
 # A layer of fewer units is of low rank by design, and so are the layers that feed an output of fewer.
 _LEAST_WIDTH = 4
 # Shares of a layer's first scale, and for one to which noise is added, of its largest.
@@ -111,6 +113,7 @@ class Judge:
         self._has_few_classes = split.main is not None and split.targets[split.main] <= math.log2(_LEAST_WIDTH - 1)
         self._ends_narrow = split.widths[names[-1]] < _LEAST_WIDTH
         self._ends_low = layers[names[-1]].rank < pasts[names[-1]].low_rank
+        self._ends_smaller = layers[names[-1]].scale < pasts[names[-1]].scale
         # A narrow output needs few directions. So does a cross-entropy while the model learns the classes' shares,
         # which takes a language model hundreds of steps.
         self._needs_few = self._ends_narrow or not math.isnan(floor)
@@ -120,7 +123,7 @@ class Judge:
             or (not split.random and 0 < max(past.most_input for past in pasts.values()) < _ONE_FACTOR)
         )
         # The output does not pass through a layer that comes after it, or that a far richer layer follows.
-        self._bypassed = {one for one, then in pairwise(names) if layers[then].rank >= _LOW_IF_WIDE}
+        self._bypassed = {one for one, then in pairwise(names) if layers[then].rank >= _RICHER * layers[one].rank}
         self._bypassed.update(names[names.index(split.output) + 1 :] if split.output in layers else ())
         # A sample has the width of the mean and the log-variance that it is drawn from, or half that of both in one.
         self._samples: dict[str, str] = {}
@@ -149,7 +152,9 @@ class Judge:
             return None
         # One direction is all that data with one factor call for.
         may_be_right = self._has_one_factor and now.scale >= past.scale and not lost
-        if self._fell(layer) and not may_be_right and (is_aside or (lost if self._needs_few else self._ends_low)):
+        has_faded = now.scale < _SHRUNK * past.scale and self._ends_smaller
+        is_confirmed = is_aside or has_faded or (lost if self._needs_few else self._ends_low)
+        if self._fell(layer) and is_confirmed and not may_be_right:
             return self._rank_fall(layer)
         was_point = not past.is_from_start and is_point(split, layer, now.rank)
         if was_point and not (self._needs_few and now.label > split.noise):

@@ -46,6 +46,11 @@ COLLAPSED = {
         "features": {"rank": FULL, "y": [0.9] * 4},
         "probe": {"rank": [1.5] * 4, "width": 2, "floor": [0, 0.5, 0.7, 0.8]},
     },
+    "before features that are poor themselves": {"z": SINKING, "features": {"rank": [30, 9, 5, 4.2]}},
+    "fading, and a narrow output with it": {
+        "z": SINKING | {"scale": [1, 0.5, 0.1, 0.05]},
+        "out": {"scale": [1, 1, 0.5, 0.3], "width": 1},
+    },
     "after the probe": {"probe": {"rank": [7] * 4, "y": [2, 3, 3, 3], "floor": [0, 2, 2, 2]}, "z": SINKING},
     "shrinking on data of one factor": {"z": {"rank": [5, 3, 2, 1.2], "scale": [1, 1, 0.5, 0.3]}},
     "by a renamed estimator": {"z": {"mine/effective_rank": FALLING}},
@@ -65,6 +70,10 @@ HEALTHY = {
     "a log-variance that is nearly constant": {
         "z": {"rank": FALLING, "scale": [1, 0.5, 0.2, 0.2]},
         "sample": {"rank": FULL, "x": [0, 1, 2, 2], "random": True},
+    },
+    "fading before a narrow output that grows": {
+        "z": SINKING | {"scale": [1, 0.5, 0.1, 0.05]},
+        "out": {"scale": [1, 2, 3, 4], "width": 1},
     },
     "a side branch that has learnt the label": {"z": SINKING | {"y": [1, 2, 3, 3]}, "out": {"rank": FULL}},
     "saturated": {"z": {"rank": [25, 6, (1.1,), (1.02,)]}},
