@@ -163,12 +163,15 @@ class Judge:
 
     def _doubt(self, layer: str) -> Doubt | None:
         now, past = self._layers[layer], self._pasts[layer]
-        if self._has_learnt(layer):
-            return None
-        # What feeds the output of a good binary classifier may have had little left to gain.
-        is_best = now.label > max(self._most_label - self._split.noise, past.label, 0) and layer not in self._bypassed
-        if self._fell(layer) and not is_best:
+        has_learnt = self._has_learnt(layer)
+        # A collapsed embedding can gain a little of the label from the layers before it. So a fall in rank is in doubt
+        # unless the layer is the best to read the label from, or has learnt it on the way to a supervised output.
+        is_best = now.label > max(self._most_label - self._split.noise, past.label, 0)
+        is_sound = layer not in self._bypassed and (is_best or (has_learnt and self._needs_few))
+        if self._fell(layer) and not is_sound:
             return Doubt(self._rank_fall(layer), _CHECK_DIRECTIONS)
+        if has_learnt:
+            return None
         if now.scale < _SHRUNK * past.scale and not (self._loss_is_good and self._holds_label(layer)):
             return Doubt(_shrank(past.scale, now), _CHECK_SIZE)
         if self._is_noise(layer):

@@ -100,6 +100,14 @@ DOUBTFUL = {
         {"z": SINKING | {"y": [0.8, 0.8, 0.8, 0.7]}, "out": {"rank": [1] * 4, "width": 1, "y": [0.1, 0.5, 0.8, 0.9]}},
         "rank fell from 25.0",
     ),
+    "an embedding that gained some of the label": (
+        {"h": {"rank": FULL, "y": [0.9] * 4}, "z": SINKING | {"y": [0.4, 0.6, 0.7, 0.75]}},
+        "rank fell from 25.0",
+    ),
+    "a branch that gained the label": (
+        {"z": SINKING | {"y": [0.4, 0.6, 0.8, 0.9]}, "probe": {"rank": FULL, "floor": [0, 0.5, 0.7, 0.8]}},
+        "rank fell from 25.0",
+    ),
     "a layer that shrank": ({"z": SHRINKING | {"scale": [1, 0.5, 0.1, 0.02]}}, "shrank from 1 to 0.02"),
     "a generator or a decoder": ({"h": SHRINKING | {"width": 5}, "z": NOISE}, "all noise"),
 }
