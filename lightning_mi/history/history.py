@@ -328,7 +328,9 @@ class History:
             known = self.meta["splits"][split]["layers"]
             if known.keys() <= layers.keys():
                 self.meta["splits"][split]["layers"] = {name: known[name] for name in layers if name in known}
-        self.ladders.empty += [] if values else [len(self)]
+        if not values:
+            # It has no row in a folder's tables, and yet shows that the run diverged.
+            self.meta.setdefault("empty", []).append([float(epoch), int(step)])
         self._tables["history"].add(epoch, step, values)
         self._tables["radii"].add(epoch, step, radii)
         self._tables["loss"].add(epoch, step, {} if loss is None else {(): Value(loss)})

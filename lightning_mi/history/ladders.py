@@ -2,7 +2,6 @@
 
 import struct
 from array import array
-from bisect import bisect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -41,12 +40,10 @@ class Ladders:
 
     Attributes:
         content: The records, which only grow.
-        empty: The measurements that have no value at all, and so are not in a folder's tables.
     """
 
     def __init__(self) -> None:
         self.content = bytearray()
-        self.empty: list[int] = []
         self._series: dict[tuple[str, ...], int] = {}
         self._quantities: list[tuple[str, ...]] = []
         self._offsets: dict[LadderKey, dict[int, int]] = {}
@@ -103,15 +100,13 @@ class Ladders:
 
     def index(self) -> dict[str, Any]:
         """What is needed beside `content` to read it, as JSON data."""
-        return {"series": [list(series) for series in self._series], "empty": list(self.empty)}
+        return {"series": [list(series) for series in self._series]}
 
-    def restore(self, index: Mapping[str, Any], content: bytes, *, without_empty: bool = False) -> None:
-        """Add stored ladders, perhaps numbered for a table that lacks the empty measurements."""
+    def restore(self, index: Mapping[str, Any], content: bytes) -> None:
+        """Add stored ladders."""
         quantities, offset = [tuple(series[3:]) for series in index["series"]], 0
-        self.empty = [] if without_empty else list(index["empty"])
         while offset < len(content):
             measurement, number, ladder, offset = _decode(content, offset, quantities)
-            measurement -= bisect(index["empty"], measurement) * without_empty
             self.add(measurement, tuple(index["series"][number][:3]), ladder)
 
     def _summary(self, key: LadderKey) -> np.ndarray:

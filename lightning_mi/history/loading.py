@@ -75,6 +75,8 @@ def load_folder(folder: files.Folder, meta: Mapping[str, Any], tables: Mapping[s
                 "a save. They are left out.",
                 stacklevel=3,
             )
+    for epoch, step in meta.get("empty", ()):
+        tables["history"].insert_empty(epoch, step)
     splits = {}
     for split, layers in meta["order"]:
         facts = meta["splits"][split]
@@ -87,7 +89,7 @@ def load_ladders(folder: files.Folder, meta: Mapping[str, Any], ladders: Ladders
     if index := meta.get("ladders"):
         content = (_read_file(folder, LADDERS, meta.get("staged")) or b"")[: index["bytes"]]
         if zlib.crc32(content) == index["crc32"]:
-            ladders.restore(index, content, without_empty=True)
+            ladders.restore(index, content)
         else:
             sentence = f"{folder}/{LADDERS} is missing or was changed, so this History has no other radii."
             warnings.warn(sentence, stacklevel=3)

@@ -1,6 +1,7 @@
 """A growing table of series over training."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,13 @@ class Table:
         self._values.append(np.zeros(0))
         self._flags.append(np.zeros(0, bool))
         self._set(-1, entries)
+
+    def insert_empty(self, epoch: float, step: int) -> None:
+        """Put a moment without values in its place."""
+        place = bisect(self.moments, (step, epoch), key=lambda moment: moment[::-1])
+        self.moments.insert(place, (float(epoch), int(step)))
+        self._values.insert(place, np.zeros(0))
+        self._flags.insert(place, np.zeros(0, bool))
 
     def revise(self, moment: int, entries: Mapping[Key, Value]) -> None:
         """Change or add values at an earlier moment."""

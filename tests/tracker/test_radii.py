@@ -18,6 +18,7 @@ from lightning_mi import (
     History,
     Tracker,
     analyze,
+    diagnose,
     files,
     measure,
     profile,
@@ -198,7 +199,9 @@ def test_analyze_and_profile_choose_the_same(tmp_path):
 
 
 def test_ladders_keep_their_measurements_when_one_has_no_value(tmp_path):
-    history = scaled([1, math.nan, 30, 31], log_dir=tmp_path).history
+    history = scaled([1, math.nan, 30, 31, math.nan], log_dir=tmp_path).history
+    assert History.load(tmp_path).moments == history.moments
+    assert diagnose(History.load(tmp_path))[0].kind == "divergence"
     assert History.load(tmp_path).at_radii(2).to_frame().equals(history.at_radii(2).to_frame())
 
 
