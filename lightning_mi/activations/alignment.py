@@ -20,7 +20,8 @@ from lightning_mi.activations.positions import grid_of, per_position, real_posit
 from lightning_mi.activations.reader import Reader
 from lightning_mi.activations.sandbox import StepEnded
 from lightning_mi.activations.tracing.lineage import Lineage
-from lightning_mi.activations.tracing.scoring import CLASS_LOSSES, NoPositionsError, Positions
+from lightning_mi.activations.tracing.scoring import NoPositionsError, Positions
+from lightning_mi.activations.tracing.trace import CLASS_LOSSES
 
 # A loss's gradient at one of millions of pixels would vanish in float16.
 _GAIN = 256.0

@@ -4,7 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -90,6 +90,11 @@ def spell(path: Path) -> str:
 def tensors(value: Any) -> dict[Path, Any]:
     """The tensors and packed sequences in `value` that have an axis, in order."""
     return {path: item for path, item in walk(value) if _has_axes(item)}
+
+
+def is_dense(item: Any) -> TypeGuard[torch.Tensor]:
+    """Whether something is a tensor that is neither nested nor sparse."""
+    return isinstance(item, torch.Tensor) and not item.is_nested and item.layout == torch.strided
 
 
 def first_tensor(value: Any) -> Any:

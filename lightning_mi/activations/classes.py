@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_mi.activations.tracing.labelling import LabelSource, as_array
+from lightning_mi.activations.tracing.trace import BINARY_LOSSES
 from lightning_mi.labels import UNLABELLED, coding
 
 # A decoder that holds out whole groups can learn little of a class with fewer rows, or with rows in fewer groups.
@@ -88,7 +89,7 @@ def of_positions(source: LabelSource, labels: np.ndarray | None, groups: np.ndar
 
 def _hardened(labels: np.ndarray, source: LabelSource) -> np.ndarray:
     """A binary loss's smoothed labels as 0 and 1."""
-    if source.loss and source.loss.function.startswith("binary_cross_entropy") and labels.dtype.kind == "f":
+    if source.loss and source.loss.function in BINARY_LOSSES and labels.dtype.kind == "f":
         return np.where((labels >= 0) & (labels <= 1), labels.round(), labels)
     return labels
 

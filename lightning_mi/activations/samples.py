@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from lightning_mi.activations.batches import Path, follow, tensors, walk
+from lightning_mi.activations.batches import Path, follow, is_dense, tensors, walk
 
 
 class Joint(NamedTuple):
@@ -46,7 +46,7 @@ def find_joints(data: Any, samples: int) -> dict[Joint, torch.Tensor]:
 def is_whole_numbers(item: Any) -> bool:
     """Whether something is a vector or a list of integers."""
     if isinstance(item, torch.Tensor):
-        is_plain = not item.is_nested and item.layout == torch.strided and item.dim() == 1
+        is_plain = is_dense(item) and item.dim() == 1
         return is_plain and not (item.is_floating_point() or item.is_complex() or item.dtype == torch.bool)
     if isinstance(item, np.ndarray):
         return item.ndim == 1 and item.dtype.kind in "iu"
@@ -55,9 +55,7 @@ def is_whole_numbers(item: Any) -> bool:
 
 def sample_axis(item: Any, samples: int, preferred: int) -> int | None:
     """Which of the first two axes of a dense tensor or array is as long as the batch."""
-    if isinstance(item, torch.Tensor) and (item.is_nested or item.layout != torch.strided):
-        return None
-    if not isinstance(item, torch.Tensor | np.ndarray):
+    if not (is_dense(item) or isinstance(item, np.ndarray)):
         return None
     return next((axis for axis in (preferred, 1 - preferred) if item.shape[axis : axis + 1] == (samples,)), None)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_mi.activations.batches import tensors
+from lightning_mi.activations.batches import is_dense, tensors
 from lightning_mi.activations.layouts import Cover, Layout, Spot, Tap
 from lightning_mi.activations.positions import per_position
 from lightning_mi.activations.reader import Route
@@ -15,9 +15,9 @@ from lightning_mi.activations.tracing.bench import Bench
 from lightning_mi.activations.tracing.covers import Sketch, find_cover, is_causal, sketches
 from lightning_mi.activations.tracing.labelling import LabelSource
 from lightning_mi.activations.tracing.rows import Answer, Ownership
-from lightning_mi.activations.tracing.scoring import CLASS_LOSSES, NoPositionsError, Positions, Scoring
+from lightning_mi.activations.tracing.scoring import NoPositionsError, Positions, Scoring
 from lightning_mi.activations.tracing.selection import Place, place_at
-from lightning_mi.activations.tracing.trace import Seen, Trace
+from lightning_mi.activations.tracing.trace import BINARY_LOSSES, CLASS_LOSSES, Seen, Trace
 from lightning_mi.labels import on_host
 
 
@@ -84,8 +84,8 @@ def with_covers(
     call = next((one.producer for one in seen.ancestry() if one.producer and one.producer.returns_tensor), None)
     gate = Spot("output", call.name, call.number) if call else None
     has_float16 = any(one.dtype == torch.float16 for one in bench.trace.seen)
-    entry = next((one.origins for one in seen.ancestry() if not one.computed), seen.origins)
-    inputs = [path for path, item in tensors(bench.data).items() if path in entry and _is_dense(item)]
+    entry = (seen.entry() or seen).origins
+    inputs = [path for path, item in tensors(bench.data).items() if path in entry and is_dense(item) and item.dim() > 1]
     is_sequence = len(known[spot].shape) == 1 and anchor.layout.kind != "joined"
     sequences = inputs[0] if inputs and is_sequence else None
     return covered, Positions(anchor, scoring, gate, is_output, causal, has_float16, sequences)
@@ -116,7 +116,7 @@ def scores_of(positions: Positions) -> Tap | None:
     if len(losses) == 1 and losses[0].site.function in CLASS_LOSSES:
         return Tap("", Spot("argument", losses[0].site, 0), Layout(), cover=Cover("picked"))
     # Other losses may take any units for anything.
-    is_binary = all("binary" in loss.site.function and loss.input and loss.input.channels == 1 for loss in losses)
+    is_binary = all(loss.site.function in BINARY_LOSSES and loss.input and loss.input.channels == 1 for loss in losses)
     has_classes = is_binary or losses[0].site.function in CLASS_LOSSES
     return positions.anchor if positions.is_output and has_classes else None
 
@@ -130,10 +130,6 @@ def _has_positions(ownership: Ownership, place: Place) -> bool:
     units = seen.shape[1 if place.channels_first else -1] if len(seen.shape) > 1 else 1
     is_mixed = layout.kind == "joined" and ownership.answer(seen) is Answer.OTHERS
     return not is_mixed and (is_packed or math.prod(seen.shape) > ownership.samples * units)
-
-
-def _is_dense(item: object) -> bool:
-    return isinstance(item, torch.Tensor) and not item.is_nested and item.layout == torch.strided and item.dim() > 1
 
 
 def _is_sequence(tap: Tap, seen: Seen) -> bool:
@@ -173,5 +169,5 @@ def _tap_at(trace: Trace, ownership: Ownership, seen: Seen, like: Tap) -> Tap:
 
 def _is_foreign(seen: Seen, other: Seen) -> bool:
     """Whether two tensors' main paths begin at different inputs, as those of an encoder and a decoder do."""
-    first, second = (next((one for one in tensor.ancestry() if not one.computed), tensor) for tensor in (seen, other))
+    first, second = seen.entry() or seen, other.entry() or other
     return first is not second and not first.origins & second.origins

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_mi.activations.batches import Path, follow, spell, tensors, walk
+from lightning_mi.activations.batches import Path, follow, is_dense, spell, tensors, walk
 from lightning_mi.activations.functions import Site
 from lightning_mi.activations.tracing.lineage import MODEL
 from lightning_mi.activations.tracing.trace import Seen, Trace
@@ -97,9 +97,7 @@ def is_per_sample(labels: Any, samples: int) -> bool:
     """Whether there is one number, one string or one row of class probabilities for each sample."""
     if isinstance(labels, list | tuple):
         return len(labels) == samples and all(isinstance(label, str | int | float | None) for label in labels)
-    if isinstance(labels, torch.Tensor) and (labels.is_nested or labels.layout != torch.strided):
-        return False
-    if not isinstance(labels, torch.Tensor | np.ndarray) or tuple(labels.shape[:1]) != (samples,):
+    if not (is_dense(labels) or isinstance(labels, np.ndarray)) or tuple(labels.shape[:1]) != (samples,):
         return False
     if sum(side > 1 for side in labels.shape[1:]) > 1:
         return False
@@ -109,8 +107,7 @@ def is_per_sample(labels: Any, samples: int) -> bool:
 
 def is_vectors(labels: Any, samples: int) -> bool:
     """Whether there is a row of numbers for each sample."""
-    is_dense = isinstance(labels, torch.Tensor) and not labels.is_nested and labels.layout == torch.strided
-    return (is_dense or isinstance(labels, np.ndarray)) and labels.ndim == 2 and len(labels) == samples
+    return (is_dense(labels) or isinstance(labels, np.ndarray)) and labels.ndim == 2 and len(labels) == samples
 
 
 def named_part(part: Part, data: Any, argument: str) -> LabelSource:

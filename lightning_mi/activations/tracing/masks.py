@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_mi.activations.batches import Path, first_tensor, follow, tensors, walk
+from lightning_mi.activations.batches import Path, first_tensor, follow, is_dense, tensors, walk
 from lightning_mi.activations.layouts import Spot, Step, Tap
 from lightning_mi.activations.padding import BatchMask, MaskedAxis
 from lightning_mi.activations.samples import is_whole_numbers, sample_axis
@@ -83,7 +83,7 @@ def find_masks(
         if len(seen.shape) > 2:
             shape = (seen.shape[tap.layout.axis], seen.shape[1 - tap.layout.axis], *seen.shape[2:])
             own = [found[tap.spot] for found in changes.values() if tap.spot in found]
-            inputs = next((one.origins for one in seen.ancestry() if not one.computed), seen.origins)
+            inputs = (seen.entry() or seen).origins
             axis = _by_change(own, inputs, bench.noise) or _by_descent(tap, inputs, shape, masks, by_positions)
             axis = axis and _by_geometry(axis, seen, shape, masks)
             by_positions |= {(axis.mask, shape[axis.axis]): axis} if axis else {}
@@ -128,13 +128,16 @@ def _tellers(data: Any, padded: Path, sequences: torch.Tensor, time_first: bool)
     """What in a batch could tell the real positions of (samples, positions, …) sequences."""
     samples, positions = sequences.shape[:2]
     for path, item in walk(data):
-        is_dense = isinstance(item, torch.Tensor) and not item.is_nested and item.layout == torch.strided
         if is_whole_numbers(item) and len(item) == samples:
             lengths = torch.as_tensor(item)
             yield from [(path, "lengths", 0)] * bool(lengths.min() > 0 and lengths.max() <= positions)
-        elif is_dense and item.shape == (samples,) and item.is_floating_point():
+        elif is_dense(item) and item.shape == (samples,) and item.is_floating_point():
             yield from [(path, "shares", 0)] * bool(item.min() > 0 and item.max() == 1)
-        elif is_dense and item.numel() == samples * positions and item.shape[:1] == sequences.shape[time_first:][:1]:
+        elif (
+            is_dense(item)
+            and item.numel() == samples * positions
+            and item.shape[:1] == sequences.shape[time_first:][:1]
+        ):
             values = item.float().unique().tolist() if _is_mask(item) else []
             yield from ((path, "filler", value) for value in ([0.0] if values == [1] else values))
     ends = sequences[:, [0, -1]].reshape(samples, 2, -1)[..., 0].cpu().double()

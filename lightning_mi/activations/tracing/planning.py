@@ -28,14 +28,13 @@ from lightning_mi.activations.tracing.masks import find_masks
 from lightning_mi.activations.tracing.plan import Choices, Plan
 from lightning_mi.activations.tracing.rows import Answer, Ownership, find_rows, mixes_at_times
 from lightning_mi.activations.tracing.scoring import (
-    CLASS_LOSSES,
     NoPositionsError,
     Scoring,
     find_scoring,
     is_scoring,
 )
 from lightning_mi.activations.tracing.selection import Layers, Place
-from lightning_mi.activations.tracing.trace import Seen, Trace
+from lightning_mi.activations.tracing.trace import BINARY_LOSSES, CLASS_LOSSES, Seen, Trace
 
 NO_ROWS = "with no row for each sample"
 _NO_DATA = "since they do not depend on the input"
@@ -102,7 +101,7 @@ class _Planner:
         sites = [loss.site for loss in self._trace.losses]
         if sites.index(own.loss) < sites.index(site) if own.loss else own.asks_step:
             raise NoPositionsError("its first loss has a label for each sample. Pass rows='positions' for the other")
-        if own.from_batch and site.function not in CLASS_LOSSES and "binary" not in site.function:
+        if own.from_batch and site.function not in (*CLASS_LOSSES, *BINARY_LOSSES):
             raise NoPositionsError("its loss scores no classes")
 
     def for_samples(self) -> Plan:
@@ -316,7 +315,7 @@ def _tap(
 ) -> Tap:
     seen, layout = place.seen, ownership.rows[place.seen].layout
     layout = Layout(layout.axis) if alone and layout.kind == "sorted" else layout
-    entry = next((one for one in seen.ancestry() if not one.computed), None)
+    entry = seen.entry()
     has_views = layout.kind == "tiles" and entry is not None and entry.shape[:1] == seen.shape[:1]
     channels_first = place.channels_first and layout.axis == 0
     keeps = output is not None and _keeps_positions(trace, ownership, place, output, labels)

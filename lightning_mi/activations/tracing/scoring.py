@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 
-from lightning_mi.activations.batches import Path, follow, spell, tensors
+from lightning_mi.activations.batches import Path, follow, is_dense, spell, tensors
 from lightning_mi.activations.functions import Site
 from lightning_mi.activations.layouts import Spot, Tap
 from lightning_mi.activations.tracing.labelling import KEYS, LabelSource, is_per_sample, is_usual
 from lightning_mi.activations.tracing.lineage import MODEL
-from lightning_mi.activations.tracing.trace import Loss, Trace
-
-CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
+from lightning_mi.activations.tracing.trace import BINARY_LOSSES, CLASS_LOSSES, Loss, Trace
 
 
 class NoPositionsError(ValueError):
@@ -86,7 +84,7 @@ def find_scoring(trace: Trace, data: Any, samples: int, own: LabelSource, *, any
             # A step may tokenise its texts itself.
             fits = bool(loss.origins & parts.keys()) or not trace.model_inputs - {MODEL}
         else:
-            is_wide = "binary" not in loss.site.function and loss.input.channels != 1
+            is_wide = loss.site.function not in BINARY_LOSSES and loss.input.channels != 1
             fits = bool(loss.origins & parts.keys() - trace.model_inputs) and (any_target or not is_wide)
         if fits:
             calls = tuple(one for one in trace.losses if one.site[:3] == loss.site[:3])
@@ -124,7 +122,7 @@ def is_scoring(source: LabelSource, scoring: Scoring | None, trace: Trace, data:
 
 
 def _has_positions(item: Any, samples: int) -> bool:
-    if not isinstance(item, torch.Tensor) or item.is_nested or item.layout != torch.strided or item.is_complex():
+    if not is_dense(item) or item.is_complex():
         return False
     # Probabilities of classes are one label, and a tagger's 0s and 1s may look like them.
     return item.numel() > samples and not (item.is_floating_point() and is_per_sample(item, samples))

@@ -23,9 +23,12 @@ from lightning_mi.activations.sandbox import StepEnded
 from lightning_mi.activations.tracing.lineage import MODEL, Lineage
 from lightning_mi.resources import is_out_of_memory
 
+CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
+BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 _LOSSES = {
-    *("cross_entropy", "nll_loss", "multi_margin_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    *CLASS_LOSSES,
+    *BINARY_LOSSES,
+    "soft_margin_loss",
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss"),
 }
 _MOST_CALLS = 8
@@ -74,6 +77,10 @@ class Seen:
         while seen is not None:
             yield seen
             seen = seen.parent
+
+    def entry(self) -> "Seen | None":
+        """Where its main path enters the model: the last tensor on it that no weights took part in."""
+        return next((seen for seen in self.ancestry() if not seen.computed), None)
 
 
 @dataclass(eq=False)
